@@ -1,0 +1,1 @@
+"""Fast permutation feature importance, on CUDA and on the CPU."""

@@ -1,0 +1,22 @@
+"""What the stages raise and warn, beyond Python's own errors."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Unsupported(Exception):
+    """A fast engine cannot serve this model or data. The message is the reason, as a clause."""
+
+
+class FallbackWarning(UserWarning):
+    """The answer is right, but came by a slower way than the model or machine promised."""
+
+
+def nearest_names(name: object, known: Iterable[object]) -> str:
+    """The sentence that ends an error about an unknown name."""
+    by_text = {str(candidate).lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(str(name).lower(), by_text, n=3, cutoff=0.5)
+    if close:
+        return f"Did you mean {' or '.join(repr(by_text[text]) for text in close)}?"
+    first = ", ".join(map(repr, list(by_text.values())[:15]))
+    return f"Choose from {first}{', ...' if len(by_text) > 15 else ''}."

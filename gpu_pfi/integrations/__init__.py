@@ -1,0 +1,1 @@
+"""Entry points shaped for other libraries. Each module imports its own library."""

@@ -1,0 +1,67 @@
+"""What engines and metrics know of a user's model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, TypeAlias
+
+from gpu_pfi.arrays import Array, HostArray
+
+Output: TypeAlias = Literal["value", "probability", "decision", "label"]
+"""What a model can be asked for. For n rows, each is a NumPy or CuPy array of shape (n, k).
+
+- value: float32 or float64, a column for each target.
+- probability: float32 or float64, a column for each class; or, with two classes, a lone column
+  for the second.
+- decision: float32 or float64, as `decision_function` gives it, or a network's logits.
+- label: int32 positions in `Model.classes`, a column for each target.
+"""
+
+
+class Model(ABC):
+    """A fitted model of any kind behind one interface. It never changes the model it wraps."""
+
+    original: Any
+    """The user's object."""
+
+    task: Literal["regression", "classification"] | None
+    """None where the model does not say, as with a bare function: see `settle`."""
+
+    classes: HostArray | None
+    """In the model's own order. None for regression, or until `settle` has been called."""
+
+    outputs: frozenset[Output]
+    """What `predict` can be asked for. Empty until `settle` where the task is None."""
+
+    feature_names: Sequence[Hashable] | None = None
+    n_features: int | None = None
+    """What the model was fitted on, where it says."""
+
+    gpu: Literal["never", "as given", "able"] = "as given"
+    """Whether the model takes data on the GPU. "as given": unknown, so it gets the user's kind."""
+
+    gpu_index: int | None = None
+    """The GPU that the model itself lives on, if it lives on one."""
+
+    thread_safe: bool = False
+    """Known to give right answers when `predict` is called from several threads at once."""
+
+    rowwise: bool = False
+    """Known to predict each row independently of the others and to leave its input alone."""
+
+    @abstractmethod
+    def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
+        """Predict a container of rows, with as few calls of the model as these outputs need."""
+
+    def settle(self, needs: Collection[Output] | None, labels: Any) -> "Model":
+        """A model whose task, classes and outputs are known; this one, if they are already.
+
+        `needs` has the first choice of each metric, or is None for `metric="auto"`. `labels()`
+        gives the sorted distinct values of y. Raises ValueError where the model's output could
+        mean two things.
+        """
+        return self
+
+    def predicting(self) -> AbstractContextManager[object]:
+        """Held around all the predictions of one run."""
+        return nullcontext()

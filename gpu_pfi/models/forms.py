@@ -1,0 +1,93 @@
+"""The flat forms that model readers produce and fast engines run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from gpu_pfi.arrays import Array, HostArray
+
+Encoder: TypeAlias = Callable[[Any, HostArray], Array]
+"""`encode(rows, columns)`: the numbers that the model sees in some columns of some rows of X.
+
+`rows` is a container of the user's kind, with all its columns. `columns` holds ascending positions
+in it. The result is a dense float32 or float64 array of shape (rows, columns), on the side (host or
+GPU) that `rows` is on, and may be a view of `rows`. Missing values are NaN and categories are whole
+numbers. It raises `Unsupported` for input that the model's library refuses, in any column, or that
+it would read in a way the reader does not know.
+"""
+
+
+@dataclass(frozen=True)
+class Head:
+    """How a model turns its margins, shaped (variants, outputs, rows), into predictions.
+
+    A two-class model has one output, that of its second class, or one for each class.
+    """
+
+    dtype: Any
+    """The dtype of the model's own output. Margins are rounded to it before `link`."""
+
+    link: Callable[[Array], Array]
+    """Margins to values or probabilities, on either device. It may overwrite its argument."""
+
+    label_rule: Literal["margin", "probability"] = "probability"
+    """What `predict` takes the first largest of. One output is the second class above 0 or 0.5."""
+
+    second_class_at_zero: bool = False
+    """Whether one output with a margin of exactly 0 predicts the second class."""
+
+
+@dataclass(frozen=True)
+class Forest:
+    """A sum of trees: `margin = base + (sum of the leaves reached) / divisor`.
+
+    Node arrays cover all trees. Nodes that no root leads to are ignored.
+    """
+
+    roots: HostArray
+    """int32 (trees,)."""
+
+    first_output: HostArray
+    """int32 (trees,): a tree's leaves add to `leaf_values.shape[1]` outputs from this one on."""
+
+    column: HostArray
+    """int32 (nodes,): the position in X that a node tests, or -1 for a leaf."""
+
+    left: HostArray
+    right: HostArray
+    """int32 (nodes,): positions in the node arrays."""
+
+    threshold: HostArray
+    """float64 (nodes,): a row goes left when its encoded value, as float64, is <= this."""
+
+    missing_left: HostArray
+    """bool (nodes,): where NaN goes."""
+
+    category_nodes: HostArray
+    category_codes: HostArray
+    """int32 and int64 (pairs,): at a node listed here, the codes paired with it go left and all
+    other codes go right, whatever its threshold. All nodes on one column are of one kind."""
+
+    leaf_values: HostArray
+    """float64 (nodes, width); finite at leaves."""
+
+    base: HostArray
+    """float64 (outputs,)."""
+
+    divisor: float
+    head: Head
+    encode: Encoder
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`margin = encode(X) @ weights + base`."""
+
+    weights: HostArray
+    """float64 (columns, outputs)."""
+
+    base: HostArray
+    """float64 (outputs,)."""
+
+    head: Head
+    encode: Encoder

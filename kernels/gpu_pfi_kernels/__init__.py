@@ -1,0 +1,1 @@
+"""Arithmetic on plain arrays, written once for the CPU and for CUDA."""
