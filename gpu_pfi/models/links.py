@@ -26,3 +26,12 @@ def softmax(margins: Array) -> Array:
     namespace(margins).exp(margins, out=margins)
     margins /= margins.sum(axis=1, keepdims=True)
     return margins
+
+
+def step(margins: Array) -> Array:
+    margins[...] = margins > 0
+    return margins
+
+
+def sorted_outputs(margins: Array) -> Array:
+    return namespace(margins).sort(margins, axis=1)

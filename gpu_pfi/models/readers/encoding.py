@@ -1,0 +1,134 @@
+"""From the user's rows to the numbers that a model sees. Readers subclass it for their quirks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray, beside, is_instance, namespace, on_gpu
+from gpu_pfi.errors import Unsupported
+from gpu_pfi.models.readers.frames import Column, frame_columns, frame_library
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """An `Encoder`. It holds no state, so threads may share it."""
+
+    dtype: Any
+    """What the library casts to. Float32 input is left alone, as widening changes no value."""
+
+    allows_nan: bool = False
+    allows_infinity: bool = False
+
+    absent: float | None = 0.0
+    """What an absent entry of a sparse matrix means. None if the library takes no such matrix."""
+
+    def __call__(self, rows: Any, columns: HostArray) -> Array:
+        if is_instance(rows, "scipy.sparse", "csr_matrix", "csr_array"):
+            return self.adjusted(self._from_sparse(rows, columns), columns)
+        if isinstance(rows, np.ndarray) or on_gpu(rows):
+            if rows.ndim != 2 or is_instance(rows, "numpy.ma", "MaskedArray"):
+                raise Unsupported("X is not a plain two-dimensional array")
+            matrix = self.from_array(namespace(rows).asarray(rows))
+        else:
+            matrix = self._from_frame(rows)
+        self.check(matrix)
+        if len(columns) < matrix.shape[1]:
+            matrix = _take_columns(matrix, columns)
+        return self.adjusted(matrix, columns)
+
+    def from_array(self, array: Array) -> Array:
+        """All columns of an array, as floats."""
+        return as_floats(array, self.dtype)
+
+    def from_columns(self, columns: list[Column], library: str) -> list[Array]:
+        """All columns of a frame, as numbers."""
+        if any(column.labels is not None for column in columns):
+            raise Unsupported("X has a column of text or categories that the model has not")
+        return [column.values for column in columns]
+
+    def adjusted(self, matrix: Array, columns: HostArray) -> Array:
+        """The columns asked for, as the splits read them. It must not write to `matrix`."""
+        return matrix
+
+    def check(self, values: Array) -> None:
+        xp = namespace(values)
+        if not self.allows_nan and not self.allows_infinity:
+            if not xp.isfinite(values).all():
+                raise Unsupported(f"X holds NaN, infinity or a value beyond {values.dtype}")
+        elif not self.allows_infinity and xp.isinf(values).any():
+            raise Unsupported(f"X holds infinity or a value beyond {values.dtype}")
+        elif not self.allows_nan and xp.isnan(values).any():
+            raise Unsupported("X holds NaN")
+
+    def stacked(self, arrays: list[Array]) -> Array:
+        matrix = namespace(arrays[0]).empty((len(arrays), len(arrays[0])), self.dtype)
+        with np.errstate(over="ignore"):
+            for position, array in enumerate(arrays):
+                matrix[position] = array
+        return matrix.T
+
+    def _from_frame(self, frame: Any) -> Array:
+        library = frame_library(frame)
+        if library is None:
+            raise Unsupported(f"X is a {type(frame).__name__}, which fast engines do not read")
+        if library == "pandas" and set(frame.dtypes.tolist()) in _ONE_FLOAT_DTYPE:
+            return self.from_array(frame.to_numpy())
+        return self.stacked(self.from_columns(frame_columns(frame, library), library))
+
+    def _from_sparse(self, rows: Any, columns: HostArray) -> HostArray:
+        if self.absent is None or rows.ndim != 2:
+            raise Unsupported("the model takes no sparse X of this kind")
+        if not rows.has_canonical_format and _has_duplicates(rows):
+            raise Unsupported("the sparse X stores an entry twice")
+        self.check(self.from_array(rows.data))
+        if len(columns) < rows.shape[1]:
+            rows = rows[:, columns]
+        values = self.from_array(rows.data)
+        matrix = np.full(rows.shape, self.absent, values.dtype)
+        matrix[np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr)), rows.indices] = values
+        return matrix
+
+
+_ONE_FLOAT_DTYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
+
+
+def as_floats(array: Array, dtype: Any) -> Array:
+    if array.dtype == np.float32:
+        return array
+    if array.dtype.kind not in "biufO":
+        raise Unsupported(f"X has dtype {array.dtype}")
+    try:
+        with np.errstate(over="ignore"):
+            return array.astype(dtype, copy=False)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise Unsupported("X holds objects that are not numbers") from error
+
+
+def whole_codes(matrix: Array, categorical: HostArray, lowest: float, unlisted: int) -> Array:
+    """A copy whose `categorical` columns (a mask) are truncated to whole numbers.
+
+    Values below `lowest` or above `unlisted` become `unlisted`, a code that no node lists.
+    """
+    if not categorical.any():
+        return matrix
+    xp = namespace(matrix)
+    positions = beside(np.flatnonzero(categorical), matrix)
+    values = matrix[:, positions]
+    values[(values < np.float64(lowest)) | (values > unlisted)] = unlisted
+    matrix = matrix.copy(order="K")
+    matrix[:, positions] = xp.abs(xp.trunc(values))
+    return matrix
+
+
+def _take_columns(matrix: Array, columns: HostArray) -> Array:
+    # `take` is quick only along the layout of its input.
+    if matrix.flags.f_contiguous:
+        return matrix.T.take(beside(columns, matrix), axis=0).T
+    return matrix.take(beside(columns, matrix), axis=1)
+
+
+def _has_duplicates(rows: Any) -> bool:
+    merged = rows.copy()
+    merged.sum_duplicates()
+    return bool(merged.nnz < rows.nnz)
