@@ -1,0 +1,26 @@
+"""The user's data, in whichever container it came, behind one interface."""
+
+from typing import Any
+
+from gpu_pfi.arrays import is_instance
+from gpu_pfi.data.base import Rows, Stack, Swap, Table
+from gpu_pfi.data.dense import dense_table
+from gpu_pfi.data.frames import frame_table, series_table
+from gpu_pfi.data.sparse import sparse_table
+from gpu_pfi.data.vectors import as_vector, is_frame, is_series, refuse_lazy
+
+__all__ = ["Rows", "Stack", "Swap", "Table", "as_table", "as_vector"]
+
+
+def as_table(X: Any) -> Table:
+    """X as a `Table`. Arrays and frames are neither copied nor read."""
+    if isinstance(X, Table):
+        return X
+    refuse_lazy(X, "X")
+    if is_frame(X):
+        return frame_table(X)
+    if is_series(X):
+        return series_table(X)
+    if is_instance(X, "scipy.sparse", "spmatrix", "sparray"):
+        return sparse_table(X)
+    return dense_table(X)

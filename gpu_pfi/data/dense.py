@@ -1,0 +1,308 @@
+"""Tables over arrays and tensors, and the comparison of plain values that all tables share."""
+
+import copy
+import datetime
+import math
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray, beside, is_instance, namespace, on_gpu, to_host
+from gpu_pfi.data.base import Rows, Stack, Swap, Table
+from gpu_pfi.data.vectors import as_array, tensor_view
+
+Wrap: TypeAlias = Callable[[Array], Any]
+"""Puts a stack's buffer in the user's kind of container."""
+
+Columns: TypeAlias = slice | Array
+"""An index into the last axis."""
+
+_MUTABLE_CELLS = (list, dict, set, bytearray, np.ndarray)
+_EXACT_CELLS = frozenset({str, bytes, int, bool, datetime.date, np.str_, np.int64, np.bool_})
+
+
+def dense_table(X: Any) -> Table:
+    if isinstance(X, np.ma.MaskedArray):
+        raise TypeError("X is a masked array, whose mask models ignore. Pass X.filled(numpy.nan).")
+    if isinstance(X, np.matrix):
+        raise TypeError("X is a numpy.matrix. Pass numpy.asarray(X).")
+    if is_instance(X, "torch", "Tensor"):
+        torch = sys.modules["torch"]
+        if X.dtype == torch.bfloat16:
+            bits = tensor_view(X.detach().view(torch.int16), "X")
+            return _Bfloat16Table(bits, lambda buffer: _to_tensor(buffer).view(torch.bfloat16))
+        return DenseTable(tensor_view(X, "X"), _to_tensor)
+    values = as_array(X, "X")
+    if values.dtype.kind == "V":
+        raise TypeError("X is a structured array. Pass pandas.DataFrame(X).")
+    if values.ndim == 1 and is_text(values):
+        return _TextTable(values[:, None], _to_list if isinstance(X, Sequence) else _to_vector)
+    if hasattr(X, "__array_namespace__") and not (isinstance(X, np.ndarray) or on_gpu(X)):
+        return DenseTable(values, partial(_to_foreign, X.__array_namespace__()))
+    return DenseTable(values)
+
+
+def is_text(values: Array) -> bool:
+    kind = values.dtype.kind
+    return kind in "UST" or (kind == "O" and any(isinstance(cell, str | bytes) for cell in values))
+
+
+def check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) < 2:
+        raise ValueError(
+            f"X must have rows and columns, or be one column of text; its shape is {shape}. "
+            "For a single feature, pass a one-column frame or numpy.reshape(X, (-1, 1))."
+        )
+    if 0 in shape[1:]:
+        raise ValueError(f"X has no columns: its shape is {shape}. Pass at least one feature.")
+
+
+def _to_array(buffer: Array) -> Array:
+    return buffer.view()
+
+
+def _to_vector(buffer: Array) -> Array:
+    return buffer[:, 0]
+
+
+def _to_list(buffer: Array) -> Any:
+    return buffer[:, 0].tolist()
+
+
+def _to_tensor(buffer: Array) -> Any:
+    torch = sys.modules["torch"]
+    return torch.from_dlpack(buffer) if on_gpu(buffer) else torch.from_numpy(buffer)
+
+
+def _to_foreign(library: Any, buffer: Array) -> Any:
+    # A copy, because libraries such as JAX rely on their arrays never changing.
+    return library.from_dlpack(buffer.copy())
+
+
+class DenseTable(Table):
+    """An array whose first axis is the rows and whose last is the features."""
+
+    def __init__(
+        self, values: Array, wrap: Wrap = _to_array, names: Sequence[Hashable] | None = None
+    ) -> None:
+        check_shape(values.shape)
+        self._values = values
+        self._wrap = wrap
+        self.n_rows = len(values)
+        self.named = names is not None
+        self.names = range(values.shape[-1]) if names is None else names
+        self.row_bytes = values.itemsize * math.prod(values.shape[1:])
+        self.gpu_index = values.device.id if on_gpu(values) else None
+
+    def view(self, rows: Rows) -> Any:
+        return self._decoded(self._rows(rows))
+
+    def stack(self, rows: Rows, copies: int = 1) -> Stack:
+        part = self._rows(rows)
+        xp = namespace(part)
+        if copies == 1 and not isinstance(rows, slice):
+            buffer = xp.ascontiguousarray(part)
+        else:
+            buffer = xp.empty((copies * len(part), *part.shape[1:]), part.dtype)
+            buffer.reshape(copies, *part.shape)[...] = part
+        return BufferStack(detached(buffer), self._gather, self._wrap)
+
+    def same(self, first: Any, second: Any) -> bool:
+        return same_values(as_array(first, "X"), as_array(second, "X"))
+
+    def codes(self, columns: HostArray, rows: slice) -> Array:
+        part = self._values[rows]
+        return joint_codes(
+            value_codes(self._decoded(part[(slice(None), *step, column)]))
+            for column in columns.tolist()
+            for step in np.ndindex(part.shape[1:-1])
+        )
+
+    def column(self, position: int) -> Array:
+        values = self._decoded(self._values[..., position])
+        return values.astype(object) if values.dtype.kind in "UST" else values
+
+    def take(self, rows: Rows) -> Table:
+        return self._holding(self._rows(rows))
+
+    def drop(self, position: int) -> Table:
+        kept = np.delete(np.arange(len(self.names)), position)
+        names = [self.names[column] for column in kept] if self.named else None
+        return type(self)(self._values[..., _as_index(kept, self._values)], self._wrap, names)
+
+    def on_host(self) -> Table:
+        return self if self.gpu_index is None else self._holding(to_host(self._values))
+
+    def on_gpu(self) -> Table:
+        if self._values.dtype.kind not in "biuf" or self._values.itemsize > 8:
+            return self
+        import cupy
+
+        if self.gpu_index == cupy.cuda.Device().id:
+            return self
+        if self.gpu_index is not None:
+            return self._holding(self._values.copy())  # CuPy copies to the current GPU.
+        values = cupy.asarray(self._decoded(self._values))
+        return DenseTable(values, names=self.names if self.named else None)
+
+    def _holding(self, values: Array) -> Table:
+        return type(self)(values, self._wrap, self.names if self.named else None)
+
+    def _rows(self, rows: Rows) -> Array:
+        # Indexing, unlike `numpy.take`, does not first copy an array that is not contiguous.
+        return self._values[rows if isinstance(rows, slice) else beside(rows, self._values)]
+
+    def _gather(self, columns: Columns, donors: Array) -> Array:
+        if isinstance(columns, slice):
+            return detached(self._values[..., columns][donors])
+        moveaxis = namespace(self._values).moveaxis
+        return detached(moveaxis(moveaxis(self._values, -1, 1)[donors[:, None], columns], 1, -1))
+
+    def _decoded(self, stored: Array) -> Array:
+        """Stored values in a dtype that compiled code can read."""
+        return stored if stored.dtype.isnative else stored.astype(stored.dtype.newbyteorder())
+
+
+class _TextTable(DenseTable):
+    """A lone column of text, which models take in one dimension."""
+
+    def view(self, rows: Rows) -> Any:
+        return super().view(rows)[:, 0]
+
+
+class _Bfloat16Table(DenseTable):
+    """NumPy has no bfloat16, so its bits are held as int16: they are a float32's upper half."""
+
+    def _decoded(self, stored: Array) -> Array:
+        return (stored.astype(np.int32) << 16).view(np.float32)
+
+
+class BufferStack(Stack):
+    """One array, in which only the swapped columns are ever rewritten."""
+
+    def __init__(self, buffer: Array, gather: Callable[[Columns, Array], Array], wrap: Wrap):
+        self._buffer = buffer
+        self._gather = gather
+        self._wrap = wrap
+        self._displaced: dict[Hashable, tuple[slice, Columns, Array]] = {}
+
+    @contextmanager
+    def swapped(self, swaps: Sequence[Swap]) -> Iterator[Any]:
+        buffer = self._buffer
+        if on_gpu(buffer):
+            swaps = _joined(swaps, buffer)
+        wanted = {(s.at.indices(len(buffer)), *s.columns.tolist()): s for s in swaps}
+        # Restoring waits until now, since the next repeat often overwrites the very same places.
+        for place in self._displaced.keys() - wanted.keys():
+            at, columns, own = self._displaced.pop(place)
+            buffer[at, ..., columns] = own
+        for place, swap in wanted.items():
+            if place not in self._displaced:
+                columns = _as_index(swap.columns, buffer)
+                self._displaced[place] = swap.at, columns, buffer[swap.at, ..., columns].copy()
+            at, columns, _ = self._displaced[place]
+            buffer[at, ..., columns] = self._gather(columns, beside(swap.donors, buffer))
+        yield self._wrap(buffer)
+
+
+def _joined(swaps: Sequence[Swap], buffer: Array) -> list[Swap]:
+    """Neighbouring swaps of the same columns as one, which takes fewer launches."""
+    runs: list[tuple[slice, HostArray, list[Array]]] = []
+    for at, columns, donors in swaps:
+        start, stop, step = at.indices(len(buffer))
+        parts = [beside(donors, buffer)]
+        if runs and step == 1:
+            last, last_columns, last_parts = runs[-1]
+            if (last.stop, last.step) == (start, 1) and np.array_equal(last_columns, columns):
+                runs.pop()
+                start, parts = last.start, last_parts + parts
+        runs.append((slice(start, stop, step), columns, parts))
+    join = namespace(buffer).concatenate
+    return [Swap(at, cols, join(parts) if parts[1:] else parts[0]) for at, cols, parts in runs]
+
+
+def _as_index(columns: HostArray, array: Array) -> Columns:
+    """The cheapest index for these columns: a slice needs no upload and no copy."""
+    positions = columns.tolist()
+    if positions and positions == list(range(positions[0], positions[0] + len(positions))):
+        return slice(positions[0], positions[-1] + 1)
+    return beside(columns, array)
+
+
+def detached(values: Array) -> Array:
+    """A fresh array, with copies put in place of the lists and such that it still shares."""
+    if values.dtype == object and has_mutable_cells(values):
+        cells = np.fromiter(map(copy.deepcopy, values.flat), object, values.size)
+        return cells.reshape(values.shape)
+    return values
+
+
+def has_mutable_cells(objects: HostArray) -> bool:
+    return any(issubclass(kind, _MUTABLE_CELLS) for kind in set(map(type, objects.flat)))
+
+
+def same_values(first: Array, second: Array) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if first.dtype.kind in "OT":
+        return all(map(_same_cell, first.ravel().tolist(), second.ravel().tolist()))
+    equal = first == second
+    return bool(equal.all() or (equal | ((first != first) & (second != second))).all())
+
+
+def _same_cell(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, np.ndarray):
+        return same_values(first, second)
+    if isinstance(first, dict):
+        return _same_cell(list(first.items()), list(second.items()))
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_same_cell, first, second))
+    return bool(first == second or (first != first and second != second))
+
+
+def value_codes(values: Array) -> Array:
+    """Codes from 0 up for one column. Numbers go by their bits, as a model may tell -0.0 from 0."""
+    kind = values.dtype.kind
+    if kind not in "biufMm" or values.itemsize > 8:
+        return cell_codes(values.tolist())
+    if kind == "f":
+        xp = namespace(values)
+        values = xp.where(xp.isnan(values), values.dtype.type("nan"), values)
+    bits = values.view(f"u{values.itemsize}")
+    if on_gpu(bits):
+        return namespace(bits).unique(bits, return_inverse=True)[1]
+    import pandas
+
+    return pandas.factorize(bits)[0]
+
+
+def cell_codes(cells: list[Any]) -> HostArray:
+    kinds = set(map(type, cells)) - {type(None)}
+    keys = cells if len(kinds) == 1 and kinds <= _EXACT_CELLS else list(map(_cell_key, cells))
+    codes = {key: code for code, key in enumerate(dict.fromkeys(keys))}
+    return np.fromiter(map(codes.__getitem__, keys), np.intp, len(keys))
+
+
+def _cell_key(cell: Any) -> Hashable:
+    """Python's own equality is too generous: 1, 1.0 and True are all equal."""
+    kind = type(cell)
+    if kind in _EXACT_CELLS:
+        return kind, cell
+    return (kind, cell.hex()) if isinstance(cell, float) else id(cell)
+
+
+def joint_codes(each: Iterable[Array]) -> Array:
+    """Codes for the combinations of several columns' codes."""
+    remaining = iter(each)
+    joint = next(remaining)
+    for codes in remaining:
+        if not len(joint) or int(joint.max()) + 1 == len(joint):
+            break  # Every row is alone already.
+        joint = value_codes(joint.astype(np.int64) * len(joint) + codes)
+    return joint

@@ -1,0 +1,373 @@
+"""Tables over data frames.
+
+narwhals serves Polars and PyArrow. pandas and cuDF are addressed directly and by position, since
+their labels can be anything, their index must be kept, and cuDF's donors must stay on the GPU.
+"""
+
+import sys
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray, beside, is_instance, namespace, to_host
+from gpu_pfi.data.base import Rows, Stack, Swap, Table
+from gpu_pfi.data.dense import (
+    BufferStack,
+    Columns,
+    DenseTable,
+    cell_codes,
+    check_shape,
+    detached,
+    has_mutable_cells,
+    is_text,
+    joint_codes,
+    same_values,
+    value_codes,
+)
+from gpu_pfi.data.vectors import has_one_numeric_dtype, series_values, side_by_side
+
+_TEXT_BYTES = 32  # A guess for a cell of no fixed size.
+
+
+def frame_table(frame: Any, lone: bool = False) -> Table:
+    if is_instance(frame, "pandas", "DataFrame"):
+        return _PandasTable(frame, lone)
+    if is_instance(frame, "cudf", "DataFrame"):
+        return _CudfTable(frame, lone)
+    return _ColumnarTable(frame, lone)
+
+
+def series_table(series: Any) -> Table:
+    """A lone column of text, which the model gets as a series again."""
+    if not is_text(series_values(series.head(1000) if hasattr(series, "head") else series)):
+        check_shape((len(series),))
+    if is_instance(series, "pyarrow", "Array", "ChunkedArray"):
+        return frame_table(sys.modules["pyarrow"].table({"": series}), lone=True)
+    if is_instance(series, "polars", "Series"):
+        return frame_table(series.to_frame(), lone=True)
+    series = sys.modules["cudf" if is_instance(series, "cudf", "Series") else "pandas"].Series(
+        series
+    )
+    return frame_table(series.to_frame(name=series.name), lone=True)
+
+
+class _FrameTable(Table):
+    """What is the same in every library."""
+
+    def __init__(self, frame: Any, lone: bool, names: list[Hashable]) -> None:
+        check_shape(frame.shape)
+        if len(set(names)) < len(names):
+            repeated = [name for name, count in Counter(names).items() if count > 1]
+            raise ValueError(f"X has duplicated column names: {repeated}. Rename or drop them.")
+        self._frame = frame
+        self._lone = lone
+        self.n_rows = len(frame)
+        self.named = not (lone and names[0] in (None, ""))
+        self.names = names if self.named else range(1)
+        self.gpu_index = None
+
+    def view(self, rows: Rows) -> Any:
+        return self._container(self._rows(rows))
+
+    def stack(self, rows: Rows, copies: int = 1) -> Stack:
+        positions = self._tiled(rows, copies)
+        base = self._copy(positions, copies)
+        return _FrameStack(positions, lambda new: self._container(self._replace(base, new)))
+
+    def codes(self, columns: HostArray, rows: slice) -> Array:
+        return joint_codes(self._codes(position, rows) for position in columns.tolist())
+
+    def column(self, position: int) -> Array:
+        return series_values(self._series(self._frame, position))
+
+    def take(self, rows: Rows) -> Table:
+        return frame_table(self._rows(rows), self._lone)
+
+    def on_host(self) -> Table:
+        return self
+
+    def on_gpu(self) -> Table:
+        if not self._all_numeric():
+            return self
+        values = side_by_side([self.column(position) for position in range(len(self.names))])
+        return self if values is None else DenseTable(values, names=self.names).on_gpu()
+
+    def _container(self, frame: Any) -> Any:
+        return self._series(frame, 0) if self._lone else frame
+
+    def _same(self, first: Any, second: Any) -> bool:
+        """Compares column by column, since Arrow's own `equals` fails on NaN."""
+        pairs = ((self._series(first, j), self._series(second, j)) for j in range(first.shape[1]))
+        return all(a.equals(b) or same_values(series_values(a), series_values(b)) for a, b in pairs)
+
+    def _tiled(self, rows: Rows, copies: int) -> Array:
+        xp = np if self.gpu_index is None else sys.modules["cupy"]
+        if isinstance(rows, slice):
+            return xp.tile(xp.arange(*rows.indices(self.n_rows)), copies)
+        return xp.tile(beside(rows, xp.empty(0)).astype(np.int64), copies)
+
+    @abstractmethod
+    def _rows(self, rows: Rows) -> Any:
+        """A frame of these rows, which may share memory."""
+
+    @abstractmethod
+    def _series(self, frame: Any, position: int) -> Any: ...
+
+    @abstractmethod
+    def _copy(self, positions: Array, copies: int) -> Any:
+        """A frame of these rows, through which the user's cannot be changed."""
+
+    @abstractmethod
+    def _replace(self, base: Any, sources: dict[int, Array]) -> Any:
+        """A new frame over the columns of `base`, but for those given other rows of the table."""
+
+    @abstractmethod
+    def _codes(self, position: int, rows: slice) -> Array: ...
+
+    @abstractmethod
+    def _all_numeric(self) -> bool: ...
+
+
+class _FrameStack(Stack):
+    """Gathers each swapped column anew, which keeps any dtype, and shares all the others."""
+
+    def __init__(self, positions: Array, build: Callable[[dict[int, Array]], Any]) -> None:
+        self._positions = positions
+        self._build = build
+
+    @contextmanager
+    def swapped(self, swaps: Sequence[Swap]) -> Iterator[Any]:
+        sources: dict[int, Array] = {}
+        for at, columns, donors in swaps:
+            for column in columns.tolist():
+                if column not in sources:
+                    sources[column] = self._positions.copy()
+                sources[column][at] = beside(donors, self._positions)
+        yield self._build(sources)
+
+
+class _IndexedTable(_FrameTable):
+    """What pandas and cuDF share."""
+
+    def __init__(self, frame: Any, lone: bool) -> None:
+        super().__init__(frame, lone, frame.columns.tolist())
+
+    def drop(self, position: int) -> Table:
+        kept = np.delete(np.arange(len(self.names)), position).tolist()
+        return frame_table(self._frame.iloc[:, kept])
+
+    def _rows(self, rows: Rows) -> Any:
+        if isinstance(rows, slice):
+            return self._frame.iloc[rows]
+        return self._frame.take(self._tiled(rows, 1))
+
+    def _series(self, frame: Any, position: int) -> Any:
+        return frame.iloc[:, position]
+
+    def _renumbers(self, copies: int) -> bool:
+        """A row keeps its label, which a model may read. But bare row numbers are not repeated,
+        because joins and assignments in a model's own code fail on duplicates."""
+        index = self._frame.index
+        return copies > 1 and index.names == [None] and index.dtype.kind in "iu"
+
+
+class _PandasTable(_IndexedTable):
+    def __init__(self, frame: Any, lone: bool) -> None:
+        super().__init__(frame, lone)
+        self._arrays: dict[int, Any] = {}
+        self._dtypes = frame.dtypes.tolist()
+        self.row_bytes = sum(
+            getattr(dtype, "itemsize", 4 if dtype.name == "category" else _TEXT_BYTES)
+            if dtype.name not in ("str", "string")
+            else _TEXT_BYTES
+            for dtype in self._dtypes
+        )
+
+    def stack(self, rows: Rows, copies: int = 1) -> Stack:
+        pandas = sys.modules["pandas"]
+        if type(self._frame) is not pandas.DataFrame or not has_one_numeric_dtype(self._frame):
+            return super().stack(rows, copies)
+        # A frame over one buffer is an array to scikit-learn without a copy.
+        part = self._rows(rows)
+        buffer = np.empty((len(self.names), copies, len(part)), self._dtypes[0])
+        buffer[...] = part.to_numpy().T[:, None]
+        index, labels = self._index(self._tiled(rows, copies), copies), part.columns.copy()
+
+        def wrap(values: HostArray) -> Any:
+            frame = pandas.DataFrame(values, index=index, columns=labels, copy=False)
+            return frame.__finalize__(self._frame)
+
+        return BufferStack(buffer.reshape(len(self.names), -1).T, self._gather, wrap)
+
+    def same(self, first: Any, second: Any) -> bool:
+        if first.equals(second):
+            return True
+        return not self._lone and first.dtypes.equals(second.dtypes) and self._same(first, second)
+
+    def _array(self, position: int) -> Any:
+        """A column as a NumPy array, or as an extension array if its dtype is pandas' own."""
+        if position not in self._arrays:
+            series = self._series(self._frame, position)
+            plain = isinstance(series.dtype, np.dtype)
+            self._arrays[position] = series.to_numpy() if plain else series.array
+        return self._arrays[position]
+
+    def _gather(self, columns: Columns, donors: HostArray) -> HostArray:
+        positions = range(len(self.names))[columns] if isinstance(columns, slice) else columns
+        return np.array([self._array(position)[donors] for position in positions]).T
+
+    def _index(self, positions: HostArray, copies: int) -> Any:
+        if self._renumbers(copies):
+            return sys.modules["pandas"].RangeIndex(len(positions))
+        return self._frame.index.take(positions)
+
+    @cached_property
+    def _with_mutable_cells(self) -> list[int]:
+        return [
+            position
+            for position, dtype in enumerate(self._dtypes)
+            if dtype == np.dtype(object) and has_mutable_cells(self._array(position))
+        ]
+
+    def _copy(self, positions: Array, copies: int) -> Any:
+        base = self._frame.take(positions)
+        if copies == 1:
+            base = base.copy()  # Taking every row in order shares memory.
+        base.index = self._index(positions, copies)
+        return self._replace(base, dict.fromkeys(self._with_mutable_cells, positions))
+
+    def _replace(self, base: Any, sources: dict[int, Array]) -> Any:
+        frame = base.copy(deep=False)
+        for position, rows in sources.items():
+            values = self._array(position)[rows]
+            if position in self._with_mutable_cells:
+                values = detached(values)
+            # Without its dtype, a column of objects would be inferred to be text or dates.
+            series = sys.modules["pandas"].Series(values, frame.index, values.dtype, copy=False)
+            frame.isetitem(position, series)
+        return frame
+
+    def _codes(self, position: int, rows: slice) -> Array:
+        values = self._array(position)[rows]
+        if isinstance(values, np.ndarray):
+            return value_codes(values)
+        if values.dtype.name == "category":
+            return value_codes(values.codes)
+        if values.dtype.kind in "biuMm":
+            return values.factorize(use_na_sentinel=False)[0]
+        return cell_codes(values.to_numpy(dtype=object, na_value=None).tolist())
+
+    def _all_numeric(self) -> bool:
+        sparse = sys.modules["pandas"].SparseDtype
+        return all(dtype.kind in "biuf" and not isinstance(dtype, sparse) for dtype in self._dtypes)
+
+
+class _CudfTable(_IndexedTable):
+    def __init__(self, frame: Any, lone: bool) -> None:
+        import cupy
+
+        super().__init__(frame, lone)
+        self.gpu_index = cupy.cuda.Device().id  # cuDF works on the current GPU alone.
+        self.row_bytes = int(frame.memory_usage(index=False).sum()) // max(self.n_rows, 1) + 1
+
+    def same(self, first: Any, second: Any) -> bool:
+        return bool(first.nans_to_nulls().equals(second.nans_to_nulls()))
+
+    def on_host(self) -> Table:
+        return frame_table(self._frame.to_pandas(), self._lone)
+
+    def _copy(self, positions: Array, copies: int) -> Any:
+        base = self._frame.take(positions)
+        return base.reset_index(drop=True) if self._renumbers(copies) else base
+
+    def _replace(self, base: Any, sources: dict[int, Array]) -> Any:
+        frame = base.copy(deep=False)
+        for position, rows in sources.items():
+            series = self._series(self._frame, position).take(rows)
+            series.index = frame.index
+            frame[self._frame.columns[position]] = series
+        return frame
+
+    def _codes(self, position: int, rows: slice) -> Array:
+        series = self._series(self._frame, position).iloc[rows]
+        missing = series.isna().to_cupy()
+        xp = namespace(missing)
+        if series.dtype.name == "category":
+            series = series.cat.codes
+        elif series.dtype.name in ("object", "str", "string") or series.dtype.kind in "Mm":
+            return value_codes(series.factorize()[0])
+        # Lists and structs have no order to go by, and `isna` does not tell NaN from null.
+        if series.dtype.kind not in "biuf" or 0 < series.null_count < int(missing.sum()):
+            return xp.arange(len(series))
+        filled = series.fillna(series.dtype.type(0)).to_cupy()
+        return joint_codes([value_codes(filled), missing.astype(np.int64)])
+
+    def _all_numeric(self) -> bool:
+        return all(dtype.kind in "biuf" for dtype in self._frame.dtypes)
+
+
+class _ColumnarTable(_FrameTable):
+    """Polars and PyArrow, whose columns cannot be written to."""
+
+    def __init__(self, frame: Any, lone: bool) -> None:
+        import narwhals.stable.v2 as narwhals
+
+        self._is_arrow = is_instance(frame, "pyarrow", "Table")
+        super().__init__(frame, lone, frame.column_names if self._is_arrow else frame.columns)
+        self._wrapped = narwhals.from_native(frame, eager_only=True)
+        self.row_bytes = int(self._wrapped.estimated_size()) // max(self.n_rows, 1) + 1
+
+    def same(self, first: Any, second: Any) -> bool:
+        if self._lone:
+            return same_values(series_values(first), series_values(second))
+        return first.schema == second.schema and self._same(first, second)
+
+    def drop(self, position: int) -> Table:
+        if self._is_arrow:
+            return frame_table(self._frame.remove_column(position))
+        frame = self._frame.clone()
+        frame.drop_in_place(self.names[position])  # `drop` would read "^a$" as a pattern.
+        return frame_table(frame)
+
+    def _rows(self, rows: Rows) -> Any:
+        if isinstance(rows, slice) and rows.step in (None, 1):
+            start, stop, _ = rows.indices(self.n_rows)
+            return self._frame.slice(start, max(stop - start, 0))
+        return self._copy(self._tiled(rows, 1), 1)
+
+    def _series(self, frame: Any, position: int) -> Any:
+        return frame.column(position) if self._is_arrow else frame.to_series(position)
+
+    def _copy(self, positions: Array, copies: int) -> Any:
+        return self._wrapped[to_host(positions)].to_native()
+
+    def _replace(self, base: Any, sources: dict[int, Array]) -> Any:
+        frame = base if self._is_arrow else base.clone()
+        for position, rows in sources.items():
+            series = self._series(self._frame, position)
+            if self._is_arrow:
+                frame = frame.set_column(position, frame.field(position), series.take(rows))
+            else:
+                frame.replace_column(position, series.gather(rows))
+        return frame
+
+    def _codes(self, position: int, rows: slice) -> Array:
+        series = self._series(self._frame, position)[rows]
+        values = series_values(series)
+        if values.ndim > 1:
+            return np.arange(len(values))
+        codes = value_codes(values)
+        if values.dtype.kind == "f" and np.isnan(values).any():
+            return joint_codes([codes, series_values(series.is_null())])  # Null is not NaN.
+        return codes
+
+    def _all_numeric(self) -> bool:
+        import narwhals.stable.v2 as narwhals
+
+        dtypes = self._wrapped.schema.dtypes()
+        return all(d.is_integer() or d.is_float() or d == narwhals.Boolean for d in dtypes)
