@@ -53,12 +53,12 @@ class Model(ABC):
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
         """Predict a container of rows, with as few calls of the model as these outputs need."""
 
-    def settle(self, needs: Collection[Output] | None, labels: Any) -> "Model":
+    def settle(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> "Model":
         """A model whose task, classes and outputs are known; this one, if they are already.
 
         `needs` has the first choice of each metric, or is None for `metric="auto"`. `labels()`
-        gives the sorted distinct values of y. Raises ValueError where the model's output could
-        mean two things.
+        gives the sorted distinct values of y, and `sample()` a few rows of X in the user's
+        container. Raises ValueError where the model's output could mean two things.
         """
         return self
 

@@ -1,0 +1,77 @@
+"""Where LightGBM and CatBoost depart from scikit-learn's conventions."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import is_instance
+from gpu_pfi.models.adapters.columns import fitted_columns
+from gpu_pfi.models.adapters.estimators import Estimator
+from gpu_pfi.models.adapters.functions import Function
+from gpu_pfi.models.adapters.outputs import without_tensor
+from gpu_pfi.models.adapters.traits import is_multilabel
+from gpu_pfi.models.base import Output
+
+
+class LightGBMBooster(Function):
+    """Its objective gives the task. With a custom one it is a bare function."""
+
+    gpu = "never"
+    rowwise = thread_safe = True
+    sums_to_one = False  # multiclassova
+
+    def __init__(self, booster: Any) -> None:
+        # `params` may hold any alias of the objective, or none; the model's text is canonical.
+        header = booster.model_to_string(num_iteration=1).partition("\nfeature_names=")[0]
+        found = re.search(r"^objective=(\w+)", header, re.MULTILINE)
+        objective = found[1] if found else "custom"
+        if objective in ("binary", "multiclass", "multiclassova"):
+            classes = np.arange(max(booster.num_model_per_iteration(), 2))
+            super().__init__(booster, booster.predict, "probability", classes)
+        else:
+            super().__init__(booster, booster.predict, None if objective == "custom" else "value")
+        self._written = "model.predict"
+        self.feature_names, self.n_features = fitted_columns(booster)
+
+    def _call(self, X: Any) -> Any:
+        return super()._call(without_tensor(X))
+
+
+class LightGBMClassifier(Estimator):
+    """With a custom objective, its labels and probabilities are raw scores by another name."""
+
+    def __init__(self, classifier: Any) -> None:
+        super().__init__(classifier)
+        self._raw = callable(classifier.objective_)
+        if self._raw:
+            self.outputs = frozenset({"decision", "label"})
+
+    def _has_labels(self) -> bool:
+        return not self._raw
+
+    def _call(self, X: Any, output: Output) -> Any:
+        if output == "decision":
+            return self.original.predict(X, raw_score=True)
+        return super()._call(X, output)
+
+
+class CatBoostModel(Estimator):
+    """The plain `CatBoost` class declares no task, and predicts margins unless told otherwise."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        if is_instance(model, "catboost", "CatBoostRegressor") or not len(model.classes_):
+            self.task, self.classes, self.outputs = "regression", None, frozenset({"value"})
+        elif is_multilabel(model):
+            self.task, self.classes = "classification", np.arange(2)
+            self.outputs = frozenset({"label"})
+        else:
+            self.task, self.classes = "classification", np.asarray(model.classes_)
+            self.outputs = frozenset({"probability", "label"})
+
+    def _call(self, X: Any, output: Output) -> Any:
+        X = without_tensor(X)
+        if output == "value":
+            return self.original.predict(X)
+        return self.original.predict(X, "Class" if output == "label" else "Probability")

@@ -1,0 +1,140 @@
+"""Whether X has the columns that a model was fitted on."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from gpu_pfi.arrays import is_instance
+from gpu_pfi.models.adapters.functions import Predictor
+from gpu_pfi.models.adapters.outputs import listing
+from gpu_pfi.models.base import Model
+
+# scikit-learn's objects that hand X on as it is: module, classes, the attribute that receives it.
+_WRAPPERS = (
+    ("sklearn.model_selection._search", ("BaseSearchCV",), "best_estimator_"),
+    ("sklearn.model_selection", ("FixedThresholdClassifier",), "estimator_"),
+    ("sklearn.model_selection", ("TunedThresholdClassifierCV",), "estimator_"),
+    ("sklearn.frozen", ("FrozenEstimator",), "estimator"),
+    ("sklearn.compose", ("TransformedTargetRegressor",), "regressor_"),
+    ("sklearn.calibration", ("CalibratedClassifierCV",), "calibrated_classifiers_"),
+    ("sklearn.calibration", ("_CalibratedClassifier",), "estimator"),
+    ("sklearn.ensemble", ("VotingClassifier", "VotingRegressor"), "estimators_"),
+    ("sklearn.ensemble", ("StackingClassifier", "StackingRegressor"), "estimators_"),
+    ("sklearn.multiclass", ("OneVsRestClassifier",), "estimators_"),
+    ("sklearn.multioutput", ("MultiOutputClassifier", "MultiOutputRegressor"), "estimators_"),
+)
+
+
+def fitted_columns(model: Any) -> tuple[list[Hashable] | None, int | None]:
+    """The names and the count of the columns it was fitted on. Names a library made up are None."""
+    if is_instance(model, "xgboost", "Booster"):
+        return model.feature_names, model.num_features()
+    if is_instance(model, "lightgbm", "LGBMModel", "Booster"):
+        return _unless_numbered(getattr(model, "booster_", model).feature_name(), "Column_")
+    if is_instance(model, "catboost", "CatBoost"):
+        return _unless_numbered(model.feature_names_, "")
+    names = getattr(model, "feature_names_in_", None)
+    count = getattr(model, "n_features_in_", None)
+    if names is None or list(names) == [f"Column_{position}" for position in range(len(names))]:
+        return None, count or None
+    return [str(name) if isinstance(name, str) else name for name in names], len(names)
+
+
+def _unless_numbered(names: list[Hashable], prefix: str) -> tuple[list[Hashable] | None, int]:
+    made_up = names == [f"{prefix}{position}" for position in range(len(names))]
+    return None if made_up else names, len(names)
+
+
+def check_columns(model: Model, names: Sequence[Hashable], named: bool) -> None:
+    """Raise ValueError if the model would refuse or misread these columns."""
+    for reader in _first_readers(model.original):
+        own = (model.feature_names, model.n_features)
+        fitted, count = own if reader is model.original else fitted_columns(reader)
+        # A frame made from an array has positions, not names.
+        if fitted is not None and named and list(names) != list(range(len(names))):
+            _check_names(reader, [str(name) for name in fitted], names)
+        elif count not in (None, len(names)) and not _reads_any_shape(reader):
+            raise ValueError(f"X has {len(names)} columns, but the model was fitted on {count}.")
+
+
+def _first_readers(model: Any) -> Iterator[Any]:
+    """The objects inside a model that get X itself."""
+    inner = _receivers(model)
+    if inner is None:
+        yield model
+    for receiver in inner or ():
+        yield from _first_readers(receiver)
+
+
+def _receivers(model: Any) -> list[Any] | None:
+    if isinstance(model, Predictor):
+        return [model.function]
+    if callable(model) and hasattr(model, "__self__"):
+        return [model.__self__] if getattr(model, "__name__", "").startswith("predict") else None
+    if not type(model).__module__.startswith("sklearn.") or getattr(model, "passthrough", False):
+        return None
+    if is_instance(model, "sklearn.pipeline", "Pipeline"):
+        return [step for _, step in model.steps if not isinstance(step, str | None)][:1]
+    if is_instance(model, "sklearn.pipeline", "FeatureUnion"):
+        return [step for _, step in model.transformer_list]
+    for module, classes, attribute in _WRAPPERS:
+        if is_instance(model, module, *classes) and hasattr(model, attribute):
+            inner = getattr(model, attribute)
+            return inner if isinstance(inner, list) else [inner]
+    return None
+
+
+def _reads_any_shape(reader: Any) -> bool:
+    """Its count is the length of the second axis, which in three dimensions holds no features."""
+    return is_instance(reader, "sklearn.preprocessing", "FunctionTransformer")
+
+
+def _check_names(reader: Any, fitted: list[str], names: Sequence[Hashable]) -> None:
+    given = [_spelling(reader, name) for name in names]
+    if given == fitted:
+        return
+    by_name = is_instance(reader, "catboost", "CatBoost")
+    if is_instance(reader, "sklearn.compose", "ColumnTransformer"):
+        by_name, fitted = True, _columns_used(reader, fitted)
+    if is_instance(reader, "xgboost", "XGBRanker"):
+        fitted = [name for name in fitted if name != "qid"]
+        names = [name for name in names if name != "qid"]
+        given = [name for name in given if name != "qid"]
+
+    present, expected = set(given), set(fitted)
+    missing = [name for name in fitted if name not in present]
+    extra = [name for name, text in zip(names, given, strict=True) if text not in expected]
+    faults = [f"lacks {listing(missing)}"] if missing else []
+    if extra and not by_name:
+        faults.append(f"has the extra {listing(extra)}")
+    if faults:
+        raise ValueError(
+            f"X does not have the columns that the model was fitted on: it {' and '.join(faults)}."
+        )
+    if by_name or given == fitted:
+        return
+    if len(given) != len(fitted):
+        raise ValueError(f"X has {len(given)} columns, but the model was fitted on {len(fitted)}.")
+    at = next(position for position, name in enumerate(given) if name != fitted[position])
+    raise ValueError(
+        f"X has its columns in another order than the model was fitted on: column {at} is "
+        f"{names[at]!r}, not {fitted[at]!r}. Put them in the order {listing(fitted)}."
+    )
+
+
+def _spelling(reader: Any, name: Hashable) -> str:
+    """A column's name as the reader's library stores it."""
+    if isinstance(name, tuple) and is_instance(reader, "xgboost", "Booster", "XGBModel"):
+        return " ".join(map(str, name))
+    if is_instance(reader, "lightgbm", "LGBMModel", "Booster"):
+        return str(name).replace(" ", "_")
+    return str(name)
+
+
+def _columns_used(transformer: Any, fitted: list[str]) -> list[str]:
+    used = {
+        position
+        for name, step, _ in transformer.transformers_
+        if not (isinstance(step, str) and step == "drop")
+        for position in transformer._transformer_to_input_indices[name]
+    }
+    return [fitted[position] for position in sorted(used)]

@@ -1,0 +1,142 @@
+"""Anything with `predict`, `predict_proba` or `decision_function`."""
+
+import copy
+import sys
+from collections.abc import Collection
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray, on_gpu, to_host
+from gpu_pfi.models.adapters import meaning, traits
+from gpu_pfi.models.adapters.columns import fitted_columns
+from gpu_pfi.models.adapters.outputs import (
+    as_array,
+    as_columns,
+    as_decision,
+    as_numbers,
+    check_no_nan,
+    check_probabilities,
+    check_width,
+    count_rows,
+    first_largest,
+    positions_in,
+)
+from gpu_pfi.models.base import Model, Output
+
+METHODS: dict[Output, str] = {
+    "value": "predict",
+    "label": "predict",
+    "probability": "predict_proba",
+    "decision": "decision_function",
+}
+
+
+class Estimator(Model):
+    """Each output comes from the estimator's own method for it."""
+
+    def __init__(self, estimator: Any) -> None:
+        self.original = estimator
+        parts = traits.parts_of(estimator)
+        self.feature_names, self.n_features = fitted_columns(estimator)
+        self.gpu = traits.takes_gpu_data(parts)
+        self.rowwise = self.thread_safe = all(map(traits.is_plain, parts))
+        # scikit-learn keeps its settings for each thread, and workers must predict as the caller.
+        self._config = sys.modules["sklearn"].get_config() if "sklearn" in sys.modules else None
+        self._checked_on_gpu = False
+
+        self.task, self.classes, self.outputs = None, None, frozenset()
+        declared = traits.declared_type(estimator)
+        classes = getattr(estimator, "classes_", None)
+        scores = {name for name in METHODS if name in ("probability", "decision")}
+        scores = {name for name in scores if hasattr(estimator, METHODS[name])}
+        if declared == "regressor":
+            self.task, self.outputs = "regression", frozenset({"value"})
+        elif declared == "classifier" or (declared is None and (scores or classes is not None)):
+            self.task = "classification"
+            if isinstance(classes, list | tuple) and hasattr(classes[0], "shape"):
+                self.classes = np.unique(np.concatenate([_on_host(one) for one in classes]))
+                scores.clear()
+            elif any(map(traits.is_multilabel, parts)):
+                self.classes = np.arange(2)
+                scores.clear()
+            elif classes is not None:
+                self.classes = _on_host(classes)
+            if any(map(traits.is_one_vs_one, parts)):
+                scores.discard("decision")
+            self.outputs = frozenset({"label", *scores})
+
+    def settle(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Model:
+        if self.task == "regression" or self.classes is not None:
+            return self
+        settled = copy.copy(self)
+        if self.task is None:
+            output = meaning.bare_output(needs, "model.predict")
+            settled.task = "regression" if output == "value" else "classification"
+            settled.outputs = frozenset({output})
+        if settled.outputs == {"label"}:
+            settled.classes = to_host(labels())
+        elif settled.task == "classification":
+            source = self._score_source()
+            settled.classes = meaning.infer_classes(
+                to_host(labels()),
+                self._columns(copy.deepcopy(sample()), source).shape[1],
+                f"model.{METHODS[source]}",
+                "probability" if source == "probability" else "logit",
+            )
+        return settled
+
+    def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
+        calls = list(dict.fromkeys(outputs))
+        derive_labels = "label" in calls and not self._has_labels()
+        if derive_labels:
+            source = self._score_source()
+            calls = list(dict.fromkeys(source if name == "label" else name for name in calls))
+        found = {
+            # A method that writes to its input must not spoil it for the next.
+            name: self._output(X if self.rowwise or name == calls[-1] else copy.deepcopy(X), name)
+            for name in calls
+        }
+        if derive_labels:
+            if source not in outputs:
+                check_no_nan(found[source])
+            found["label"] = first_largest(found[source], 0.5 if source == "probability" else 0.0)
+        return {name: found[name] for name in outputs}
+
+    def _has_labels(self) -> bool:
+        return hasattr(self.original, "predict")
+
+    def _score_source(self) -> Output:
+        return "probability" if "probability" in self.outputs else "decision"
+
+    def _call(self, X: Any, output: Output) -> Any:
+        return getattr(self.original, METHODS[output])(X)
+
+    def _columns(self, X: Any, output: Output) -> Array:
+        n_rows = count_rows(X)
+        config = self._config
+        with sys.modules["sklearn"].config_context(**config) if config else nullcontext():
+            return as_columns(self._call(X, output), n_rows)
+
+    def _output(self, X: Any, output: Output) -> Array:
+        columns = self._columns(X, output)
+        if output == "value":
+            return as_numbers(columns, copy=not self.rowwise)
+        assert self.classes is not None, "settle() comes before predict()"
+        if output == "label":
+            remedy = meaning.undeclared_label_remedy("model.predict")
+            return positions_in(self.classes, columns, remedy)
+        scores = as_numbers(columns, copy=not self.rowwise)
+        check_width(scores, self.classes)
+        if output == "decision":
+            return as_decision(scores)
+        if not (on_gpu(scores) and self._checked_on_gpu):
+            # One-vs-rest estimators do not all scale their probabilities to a sum of 1.
+            check_probabilities(scores, sums=False)
+            self._checked_on_gpu = on_gpu(scores)
+        return scores
+
+
+def _on_host(classes: Any) -> HostArray:
+    return to_host(as_array(classes))

@@ -1,0 +1,166 @@
+"""From whatever a model returns to the arrays that `Output` describes."""
+
+import sys
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray, is_instance, namespace, on_gpu, to_host
+from gpu_pfi.models import links
+
+_DLPACK_CUDA = (2, 13)  # device memory and managed memory
+_RANGE_SLACK = 1e-6
+_SUM_SLACK = 0.01  # bfloat16 probabilities are this coarse
+
+
+def count_rows(X: Any) -> int:
+    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
+
+
+def is_on_gpu(X: Any) -> bool:
+    """Whether a container of any kind is in GPU memory."""
+    if is_instance(X, "cudf", "DataFrame", "Series"):
+        return True
+    return hasattr(type(X), "__dlpack_device__") and X.__dlpack_device__()[0] in _DLPACK_CUDA
+
+
+def as_array(values: Any) -> Array:
+    """A NumPy or CuPy array, with no copy where that can be avoided."""
+    if isinstance(values, np.ndarray) or on_gpu(values):
+        return values if on_gpu(values) else np.asarray(values)
+    if is_instance(values, "torch", "Tensor"):
+        values = values.detach()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()
+        if not (values.is_cuda and "cupy" in sys.modules):
+            return values.numpy(force=True)
+    if is_instance(values, "cudf", "DataFrame", "Series"):
+        try:
+            return values.to_cupy()
+        except TypeError:  # text
+            return values.to_numpy()
+    if is_instance(values, "scipy.sparse", "spmatrix", "sparray"):
+        return values.toarray()
+    if "cupy" in sys.modules and is_on_gpu(values):
+        cupy = sys.modules["cupy"]
+        with cupy.cuda.Device(values.__dlpack_device__()[1]):
+            return cupy.from_dlpack(values)
+    if hasattr(values, "__cuda_array_interface__") and "cupy" in sys.modules:
+        return sys.modules["cupy"].asarray(values)
+    if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
+        return np.from_dlpack(values)
+    return np.asarray(values)
+
+
+def without_tensor(X: Any) -> Any:
+    """X for a library that reads frames, NumPy and CuPy, but no other arrays."""
+    return as_array(X) if hasattr(type(X), "__dlpack__") else X
+
+
+def as_columns(returned: Any, n_rows: int) -> Array:
+    """What a model returned for `n_rows` rows, as an array of shape (n_rows, k)."""
+    wanted = f"one prediction for each row, of shape ({n_rows},) or ({n_rows}, k)"
+    if returned is None or isinstance(returned, dict | tuple):
+        raise TypeError(
+            f"The model returned {'None' if returned is None else f'a {type(returned).__name__}'}, "
+            f"not an array with {wanted}. Pass a function that returns only the predictions."
+        )
+    array = as_array(returned)
+    if n_rows == 1 and array.ndim < 2:  # squeezed
+        return array.reshape(1, -1)
+    if array.ndim == 0 or len(array) != n_rows or sum(size != 1 for size in array.shape[1:]) > 1:
+        raise ValueError(
+            f"The model returned shape {array.shape} for {n_rows} rows. It must return {wanted}."
+        )
+    return array.reshape(n_rows, -1)
+
+
+def as_numbers(columns: Array, *, copy: bool) -> Array:
+    """As float32 or float64. `copy` is for a model that may return its input or reuse a buffer."""
+    try:
+        if columns.dtype.kind not in "biufO":
+            raise TypeError(columns.dtype)
+        narrow = columns.dtype in (np.float16, np.float32)
+        return columns.astype(np.float32 if narrow else np.float64, copy=copy)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"The model returned {columns.dtype} values such as {to_host(columns[0]).item(0)!r} "
+            "where real numbers are needed. For class labels, use a metric such as 'accuracy'."
+        ) from None
+
+
+def check_width(scores: Array, classes: HostArray) -> None:
+    """Probabilities and decisions have a column for each class, or one for two classes."""
+    width = scores.shape[1]
+    if width != len(classes) and (width, len(classes)) != (1, 2):
+        raise ValueError(
+            f"The model returned {width} column(s) for {len(classes)} classes. It must return one "
+            "for each class or, with two classes, a lone one for the second."
+        )
+
+
+def check_probabilities(probabilities: Array, *, sums: bool) -> None:
+    """NaN passes: the caller knows which feature to blame for it."""
+    remedy = "If they are logits, pass gpu_pfi.Predictor(function, output='logit')."
+    low, high = float(probabilities.min()), float(probabilities.max())
+    if low < -_RANGE_SLACK or high > 1 + _RANGE_SLACK:
+        raise ValueError(
+            f"The model's probabilities run from {low:.4g} to {high:.4g}, outside [0, 1]. {remedy}"
+        )
+    if sums and probabilities.shape[1] > 1:
+        gap = float(abs(probabilities.sum(axis=1) - 1).max())
+        if gap > _SUM_SLACK:
+            raise ValueError(
+                f"The model's probabilities do not sum to 1: a row is off by {gap:.4g}. {remedy}"
+            )
+
+
+def as_decision(scores: Array) -> Array:
+    """Of two columns, only the difference ranks the rows."""
+    return scores[:, 1:] - scores[:, :1] if scores.shape[1] == 2 else scores
+
+
+def logits_to_probabilities(logits: Array) -> Array:
+    return (links.sigmoid if logits.shape[1] == 1 else links.softmax)(logits.copy())
+
+
+def first_largest(scores: Array, threshold: float) -> Array:
+    """The labels that scores imply. A lone column gives the second class above `threshold`."""
+    labels = scores > threshold if scores.shape[1] == 1 else scores.argmax(axis=1)[:, None]
+    return labels.astype(np.int32)
+
+
+def check_no_nan(scores: Array) -> None:
+    """For scores that are passed on only as labels, which would hide a NaN."""
+    if namespace(scores).isnan(scores).any():
+        raise ValueError("The model predicted NaN, from which no class follows.")
+
+
+def positions_in(classes: HostArray, labels: Array, remedy: str) -> Array:
+    """The int32 position of each label in `classes`."""
+    kinds = {classes.dtype.kind, labels.dtype.kind}
+    if kinds <= set("biuf") or kinds == {"U"}:
+        xp = namespace(labels)
+        order = np.argsort(classes).astype(np.int32)
+        ascending = xp.asarray(classes[order].astype(np.result_type(classes, labels.dtype)))
+        ranks = xp.searchsorted(ascending[:-1], labels.astype(ascending.dtype, copy=False))
+        positions, unknown = xp.asarray(order)[ranks], ascending[ranks] != labels
+    else:
+        labels = to_host(labels)
+        known = {label: position for position, label in enumerate(classes.astype(object))}
+        found = map(known.get, labels.astype(object).ravel(), repeat(-1))
+        positions = np.fromiter(found, np.int32, labels.size).reshape(labels.shape)
+        unknown = positions < 0
+    if unknown.any():
+        raise ValueError(
+            f"The model predicted {to_host(labels[unknown]).item(0)!r}, which is not one of the "
+            f"classes {listing(classes.tolist())}. {remedy}"
+        )
+    return positions
+
+
+def listing(items: list[Any]) -> str:
+    """The first few items, for a message."""
+    more = f", and {len(items) - 8} more" if len(items) > 8 else ""
+    return f"[{', '.join(map(repr, items[:8]))}{more}]"

@@ -1,0 +1,57 @@
+"""cuML's estimators and nvForest's forests, which work on streams of their own."""
+
+import sys
+from typing import Any
+
+from gpu_pfi.arrays import is_instance
+from gpu_pfi.models.adapters.estimators import Estimator
+from gpu_pfi.models.adapters.functions import Function
+from gpu_pfi.models.adapters.outputs import as_array, is_on_gpu
+from gpu_pfi.models.base import Output
+
+_GPU_FORESTS = ("GPUForestInferenceClassifier", "GPUForestInferenceRegressor")
+NVFOREST_CLASSES = (*_GPU_FORESTS, "CPUForestInferenceClassifier", "CPUForestInferenceRegressor")
+
+
+class CumlEstimator(Estimator):
+    def __init__(self, estimator: Any) -> None:
+        super().__init__(estimator)
+        # Fitted with names, it warns of an array that has none.
+        self.gpu = "able" if self.feature_names is None else "as given"
+
+    def _call(self, X: Any, output: Output) -> Any:
+        if is_on_gpu(X):
+            sys.modules["cupy"].cuda.get_current_stream().synchronize()
+        return super()._call(X, output)
+
+
+class NvForest(Function):
+    """It keeps no class labels, so they are settled from y as a `Predictor`'s are."""
+
+    sums_to_one = False  # one-vs-rest models
+
+    def __init__(self, model: Any) -> None:
+        if not hasattr(model, "predict_proba"):
+            super().__init__(model, model.predict, "value")
+        elif model.forest.row_postprocessing == "max_index":
+            super().__init__(model, lambda X: model.predict_proba(X)[:, 0], "label")
+        else:
+            super().__init__(model, model.predict_proba, "probability")
+        self._written = "model.predict_proba"
+        self.n_features = model.num_features
+        if is_instance(model, "nvforest", *_GPU_FORESTS):
+            self.gpu, self.gpu_index = "able", model.device_id
+        else:
+            self.gpu = "never"
+
+    def _call(self, X: Any) -> Any:
+        X = as_array(X)
+        if self.gpu_index is None:
+            return super()._call(X)
+        import cupy
+
+        with cupy.cuda.Device(self.gpu_index):
+            # nvForest would make this conversion on CuPy's stream and not wait for it.
+            X = cupy.asarray(X, dtype=self.original.forest.get_dtype(), order="C")
+            cupy.cuda.get_current_stream().synchronize()
+            return super()._call(X)

@@ -1,0 +1,158 @@
+"""XGBoost's wrappers and Boosters, predicting on the side that the data is on."""
+
+import copy
+import sys
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, is_instance, on_gpu
+from gpu_pfi.models.adapters.columns import fitted_columns
+from gpu_pfi.models.adapters.estimators import METHODS, Estimator
+from gpu_pfi.models.adapters.outputs import (
+    first_largest,
+    is_on_gpu,
+    logits_to_probabilities,
+    without_tensor,
+)
+from gpu_pfi.models.adapters.traits import xgboost_settings
+from gpu_pfi.models.base import Model, Output
+
+_PROBABILITY_OBJECTIVES = ("binary:logistic", "reg:logistic", "binary:hinge", "multi:softprob")
+
+
+class _Boosters:
+    """A booster for each device. Given data from another side, XGBoost warns and copies it."""
+
+    def __init__(self, booster: Any, device: str) -> None:
+        self._original = booster
+        self._on = {device: booster} if device == "cpu" else {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Boosters, (self._original, "cpu" if self._on.get("cpu") is self._original else "")
+
+    def on(self, gpu_index: int | None) -> Any:
+        device = "cpu" if gpu_index is None else f"cuda:{gpu_index}"
+        with self._lock:
+            if device not in self._on:
+                booster = self._original.copy()
+                booster.set_param("device", device)
+                self._on[device] = booster
+            return self._on[device]
+
+
+def _gpu_of(X: Any) -> int | None:
+    if not is_on_gpu(X):
+        return None
+    return int(X.device.id if on_gpu(X) else sys.modules["cupy"].cuda.Device().id)
+
+
+class XGBoostModel(Model):
+    """Goes to the booster itself, since the wrappers copy each prediction to the host."""
+
+    rowwise = True
+
+    def __init__(self, model: Any) -> None:
+        self.original = model
+        wrapped = is_instance(model, "xgboost", "XGBModel")
+        booster = model.get_booster() if wrapped else model
+        settings = xgboost_settings(booster)
+        self._boosters = _Boosters(booster, settings["generic_param"]["device"])
+        self.feature_names, self.n_features = fitted_columns(booster)
+        self._in_place = self.thread_safe = settings["gradient_booster"]["name"] != "gblinear"
+        with_cuda = sys.modules["xgboost"].build_info()["USE_CUDA"]
+        self.gpu = "able" if with_cuda and self._in_place else "never"
+
+        self._missing = model.missing if wrapped else np.nan
+        self._feature_types = model.feature_types if wrapped else None
+        stopped_early = wrapped and self._in_place and hasattr(booster, "best_iteration")
+        self._rounds = (0, booster.best_iteration + 1 if stopped_early else 0)
+
+        objective = settings["objective"]["name"]
+        if wrapped:
+            classifies = is_instance(model, "xgboost", "XGBClassifier")
+        else:
+            classifies = objective.startswith(("binary:", "multi:"))
+        sizes = settings["learner_model_param"]
+        self._multilabel = int(sizes["num_target"]) > 1
+        self._margins = classifies and objective == "multi:softmax"
+        self._logits = self._margins or (objective == "binary:logitraw" and not wrapped)
+        self.task = "classification" if classifies else "regression"
+        self.classes = np.arange(max(int(sizes["num_class"]), 2)) if classifies else None
+        if not classifies:
+            self.outputs = frozenset({"value"})
+        elif self._multilabel:
+            self.outputs = frozenset({"label"})
+        elif self._logits or objective in _PROBABILITY_OBJECTIVES:
+            self.outputs = frozenset({"probability", "label"})
+        else:  # the wrapper's `predict_proba` gives raw scores
+            self.outputs = frozenset({"decision", "label"})
+
+    def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
+        X = without_tensor(X)
+        gpu_index = _gpu_of(X)
+        scores = self._on_host(X) if gpu_index is None else self._on_gpu(X, gpu_index)
+        scores = scores.reshape(len(scores), -1)
+        return {output: self._output(scores, output) for output in outputs}
+
+    def _output(self, scores: Array, output: Output) -> Array:
+        if output == "label":
+            threshold = 0.0 if self._logits else 0.5
+            if self._multilabel:
+                return (scores > threshold).astype(np.int32)
+            return first_largest(scores, threshold)
+        if output == "probability" and self._logits:
+            return logits_to_probabilities(scores)
+        return scores
+
+    def _predict_in_place(self, booster: Any, X: Any) -> Array:
+        return booster.inplace_predict(
+            X,
+            iteration_range=self._rounds,
+            predict_type="margin" if self._margins else "value",
+            missing=self._missing,
+        )
+
+    def _on_host(self, X: Any) -> Array:
+        booster = self._boosters.on(None)
+        if self._in_place:
+            try:
+                return self._predict_in_place(booster, X)
+            except TypeError:  # a container with no in-place path, such as a CSC matrix
+                pass
+        matrix = sys.modules["xgboost"].DMatrix(
+            X, missing=self._missing, feature_types=self._feature_types, enable_categorical=True
+        )
+        return booster.predict(
+            matrix,
+            iteration_range=self._rounds,
+            output_margin=self._margins,
+            validate_features=matrix.feature_names is not None,
+        )
+
+    def _on_gpu(self, X: Any, gpu_index: int) -> Array:
+        cuda = sys.modules["cupy"].cuda
+        with cuda.Device(gpu_index):
+            # XGBoost works on the per-thread stream. It must wait both for X and for the copy of
+            # its last prediction, whose buffer it reuses. It orders that copy itself.
+            cuda.Stream.ptds.wait_event(cuda.get_current_stream().record())
+            return self._predict_in_place(self._boosters.on(gpu_index), X)
+
+
+class XGBoostEstimator(Estimator):
+    """A ranker, or a subclass with its own prediction: its methods run on a shallow copy."""
+
+    def __init__(self, estimator: Any) -> None:
+        super().__init__(estimator)
+        booster = estimator.get_booster()
+        self._boosters = _Boosters(booster, xgboost_settings(booster)["generic_param"]["device"])
+        if not sys.modules["xgboost"].build_info()["USE_CUDA"]:
+            self.gpu = "never"
+
+    def _call(self, X: Any, output: Output) -> Any:
+        placed = copy.copy(self.original)
+        placed._Booster = self._boosters.on(_gpu_of(X))
+        return getattr(placed, METHODS[output])(X)
