@@ -31,7 +31,7 @@ class Comparison(Mapping[Any, Result]):
         by: By = "model",
         per_metric: bool = False,
     ) -> None:
-        self._results = dict(results)
+        self._results: dict[Hashable, Result] = dict(results)
         self._skipped = dict(skipped)
         self._by = by
         self._per_metric = per_metric
@@ -49,7 +49,7 @@ class Comparison(Mapping[Any, Result]):
     def per_metric(self) -> bool:
         return self._per_metric
 
-    def __getitem__(self, key: Any) -> Result:
+    def __getitem__(self, key: Hashable) -> Result:
         if key in self._results:
             return self._results[key]
         if key in self._skipped:
