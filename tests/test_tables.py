@@ -130,6 +130,7 @@ CONTAINERS = {
     "arrow pandas": lambda: arrow(mixed_frame()).to_pandas(types_mapper=pd.ArrowDtype),
     "arrow": lambda: arrow(mixed_frame()),
     "polars": lambda: pytest.importorskip("polars").from_arrow(arrow(mixed_frame())),
+    "arrow views": lambda: pytest.importorskip("pyarrow").table(CONTAINERS["polars"]()),
     "cudf": lambda: cuda_library("cudf").from_pandas(mixed_frame().drop(columns="when")),
     "csr": lambda: with_stored_zeros(sparse.csr_matrix),
     "csc": lambda: with_stored_zeros(sparse.csc_array),
@@ -341,10 +342,29 @@ def test_a_memory_map_is_never_copied(tmp_path, order):
     assert np.shares_memory(table.view(slice(5, 50)), X)
 
 
+def test_rows_past_two_billion_elements_are_gathered_on_the_gpu():
+    cupy = cuda_library()
+    X = cupy.zeros((2**21 + 8, 2**10), np.int8)
+    X[-1] = 7
+    last = cupy.asarray([len(X) - 1], np.int32)
+    assert (as_table(X).view(last) == 7).all()
+    swaps = [Swap(slice(0, 1), np.array([5]), last), Swap(slice(1, 2), np.array([9, 2]), last)]
+    with as_table(X).stack(slice(0, 2)).swapped(swaps) as container:
+        assert np.argwhere(container.get() == 7).tolist() == [[0, 5], [1, 2], [1, 9]]
+
+
 def test_lists_become_arrays_and_numbers_beside_text_stay_numbers():
     with as_table([[1, 2.5], [3, 4]]).stack(ALL).swapped([]) as container:
         assert_array_equal(container, np.array([[1, 2.5], [3, 4]]), strict=True)
     assert as_table([[1, "a"], [2.5, "b"]]).view(ALL).tolist() == [[1, "a"], [2.5, "b"]]
+
+
+def test_integers_wider_than_numpys_stay_exact():
+    polars = pytest.importorskip("polars")
+    wide = [2**100, 2**100 + 1, 2**100]
+    table = as_table(polars.Series(wide, dtype=polars.Int128).to_frame())
+    assert table.column(0).tolist() == wide
+    assert table.codes(np.array([0]), ALL).tolist() == [0, 1, 0]
 
 
 def test_every_nan_shares_a_code_and_the_two_zeros_do_not():

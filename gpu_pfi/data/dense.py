@@ -131,7 +131,7 @@ class DenseTable(Table):
 
     def drop(self, position: int) -> Table:
         kept = np.delete(np.arange(len(self.names)), position)
-        names = [self.names[column] for column in kept] if self.named else None
+        names = [self.names[column] for column in kept.tolist()] if self.named else None
         return type(self)(self._values[..., _as_index(kept, self._values)], self._wrap, names)
 
     def on_host(self) -> Table:
@@ -193,9 +193,10 @@ class BufferStack(Stack):
     @contextmanager
     def swapped(self, swaps: Sequence[Swap]) -> Iterator[Any]:
         buffer = self._buffer
-        if on_gpu(buffer):
-            swaps = _joined(swaps, buffer)
-        wanted = {(s.at.indices(len(buffer)), *s.columns.tolist()): s for s in swaps}
+        wanted = {
+            (swap.at.indices(len(buffer)), *swap.columns.tolist()): swap
+            for swap in _joined(swaps, buffer)
+        }
         # Restoring waits until now, since the next repeat often overwrites the very same places.
         for place in self._displaced.keys() - wanted.keys():
             at, columns, own = self._displaced.pop(place)
@@ -205,12 +206,12 @@ class BufferStack(Stack):
                 columns = _as_index(swap.columns, buffer)
                 self._displaced[place] = swap.at, columns, buffer[swap.at, ..., columns].copy()
             at, columns, _ = self._displaced[place]
-            buffer[at, ..., columns] = self._gather(columns, beside(swap.donors, buffer))
+            buffer[at, ..., columns] = self._gather(columns, swap.donors)
         yield self._wrap(buffer)
 
 
 def _joined(swaps: Sequence[Swap], buffer: Array) -> list[Swap]:
-    """Neighbouring swaps of the same columns as one, which takes fewer launches."""
+    """Neighbouring swaps of the same columns as one, which takes fewer calls and launches."""
     runs: list[tuple[slice, HostArray, list[Array]]] = []
     for at, columns, donors in swaps:
         start, stop, step = at.indices(len(buffer))
@@ -289,7 +290,7 @@ def cell_codes(cells: list[Any]) -> HostArray:
     return np.fromiter(map(codes.__getitem__, keys), np.intp, len(keys))
 
 
-def _cell_key(cell: Any) -> Hashable:
+def _cell_key(cell: Any) -> object:
     """Python's own equality is too generous: 1, 1.0 and True are all equal."""
     kind = type(cell)
     if kind in _EXACT_CELLS:

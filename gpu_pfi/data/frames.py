@@ -1,7 +1,7 @@
 """Tables over data frames.
 
-narwhals serves Polars and PyArrow. pandas and cuDF are addressed directly and by position, since
-their labels can be anything, their index must be kept, and cuDF's donors must stay on the GPU.
+Columns are moved by each library's own calls and by position, as narwhals does not promise to keep
+an index or field metadata, or to leave cuDF's donors on the GPU.
 """
 
 import sys
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, beside, is_instance, namespace, to_host
+from gpu_pfi.arrays import Array, HostArray, beside, is_instance, namespace
 from gpu_pfi.data.base import Rows, Stack, Swap, Table
 from gpu_pfi.data.dense import (
     BufferStack,
@@ -29,7 +29,7 @@ from gpu_pfi.data.dense import (
     same_values,
     value_codes,
 )
-from gpu_pfi.data.vectors import has_one_numeric_dtype, series_values, side_by_side
+from gpu_pfi.data.vectors import has_one_numeric_dtype, series_values, side_by_side, without_views
 
 _TEXT_BYTES = 32  # A guess for a cell of no fixed size.
 
@@ -44,16 +44,25 @@ def frame_table(frame: Any, lone: bool = False) -> Table:
 
 def series_table(series: Any) -> Table:
     """A lone column of text, which the model gets as a series again."""
-    if not is_text(series_values(series.head(1000) if hasattr(series, "head") else series)):
+    is_cudf = is_instance(series, "cudf", "Series", "Index")
+    if not (series.dtype.kind in "OU" if is_cudf else is_text(series_values(series))):
         check_shape((len(series),))
     if is_instance(series, "pyarrow", "Array", "ChunkedArray"):
         return frame_table(sys.modules["pyarrow"].table({"": series}), lone=True)
     if is_instance(series, "polars", "Series"):
         return frame_table(series.to_frame(), lone=True)
-    series = sys.modules["cudf" if is_instance(series, "cudf", "Series") else "pandas"].Series(
-        series
-    )
+    series = sys.modules["cudf" if is_cudf else "pandas"].Series(series)
     return frame_table(series.to_frame(name=series.name), lone=True)
+
+
+def _cell_bytes(dtype: Any) -> int:
+    if dtype.kind in "biufMm":
+        return getattr(dtype, "itemsize", 8)
+    return 4 if isinstance(dtype, sys.modules["pandas"].CategoricalDtype) else _TEXT_BYTES
+
+
+def _arrow_take(column: Any, rows: HostArray) -> Any:
+    return without_views(column).take(rows).cast(column.type)
 
 
 class _FrameTable(Table):
@@ -181,12 +190,7 @@ class _PandasTable(_IndexedTable):
         super().__init__(frame, lone)
         self._arrays: dict[int, Any] = {}
         self._dtypes = frame.dtypes.tolist()
-        self.row_bytes = sum(
-            getattr(dtype, "itemsize", 4 if dtype.name == "category" else _TEXT_BYTES)
-            if dtype.name not in ("str", "string")
-            else _TEXT_BYTES
-            for dtype in self._dtypes
-        )
+        self.row_bytes = sum(map(_cell_bytes, self._dtypes))
 
     def stack(self, rows: Rows, copies: int = 1) -> Stack:
         pandas = sys.modules["pandas"]
@@ -295,7 +299,7 @@ class _CudfTable(_IndexedTable):
 
     def _codes(self, position: int, rows: slice) -> Array:
         series = self._series(self._frame, position).iloc[rows]
-        missing = series.isna().to_cupy()
+        missing = series.isna().values
         xp = namespace(missing)
         if series.dtype.name == "category":
             series = series.cat.codes
@@ -304,7 +308,7 @@ class _CudfTable(_IndexedTable):
         # Lists and structs have no order to go by, and `isna` does not tell NaN from null.
         if series.dtype.kind not in "biuf" or 0 < series.null_count < int(missing.sum()):
             return xp.arange(len(series))
-        filled = series.fillna(series.dtype.type(0)).to_cupy()
+        filled = series.fillna(series.dtype.type(0)).values
         return joint_codes([value_codes(filled), missing.astype(np.int64)])
 
     def _all_numeric(self) -> bool:
@@ -344,14 +348,17 @@ class _ColumnarTable(_FrameTable):
         return frame.column(position) if self._is_arrow else frame.to_series(position)
 
     def _copy(self, positions: Array, copies: int) -> Any:
-        return self._wrapped[to_host(positions)].to_native()
+        if not self._is_arrow:
+            return self._wrapped[positions].to_native()
+        columns = [_arrow_take(column, positions) for column in self._frame.columns]
+        return self._frame.from_arrays(columns, schema=self._frame.schema)
 
     def _replace(self, base: Any, sources: dict[int, Array]) -> Any:
         frame = base if self._is_arrow else base.clone()
         for position, rows in sources.items():
             series = self._series(self._frame, position)
             if self._is_arrow:
-                frame = frame.set_column(position, frame.field(position), series.take(rows))
+                frame = frame.set_column(position, frame.field(position), _arrow_take(series, rows))
             else:
                 frame.replace_column(position, series.gather(rows))
         return frame

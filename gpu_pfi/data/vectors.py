@@ -118,7 +118,7 @@ def tensor_view(tensor: Any, argument: str) -> Array:
 
 
 def _from_lists(values: Sequence[Any], argument: str) -> HostArray:
-    # Text is kept as objects: NumPy would pad it to the longest, and turn numbers beside it to text.
+    # Text stays objects: NumPy would pad it to the longest, and turn numbers beside it to text.
     if len(values) and isinstance(values[0], str | bytes):
         return np.fromiter(values, object, len(values))
     try:
@@ -135,15 +135,21 @@ def series_values(series: Any) -> Array:
     if _is_pandas_series(series):
         return _pandas_values(getattr(series, "array", series))
     if is_instance(series, "cudf", "Series", "Index"):
-        return _cudf_values(sys.modules["cudf"].Series(series, nan_as_null=False))
+        return _cudf_values(sys.modules["cudf"].Series(series))
     if is_instance(series, "polars", "Series"):
-        if series.null_count():
-            return _with_gaps(series.drop_nulls().to_numpy(), series.is_null().to_numpy())
-        return series.to_numpy()
+        return _polars_values(series)
     return _arrow_values(series)
 
 
-def _pandas_values(array: Any) -> HostArray:
+def _polars_values(series: Any) -> Array:
+    if str(series.dtype).endswith("Int128"):  # Wider than any of NumPy's integers.
+        return np.array(series.to_list(), dtype=object)
+    if series.null_count():
+        return _with_gaps(series.drop_nulls().to_numpy(), series.is_null().to_numpy())
+    return series.to_numpy()
+
+
+def _pandas_values(array: Any) -> Array:
     pandas = sys.modules["pandas"]
     if type(array) is pandas.arrays.NumpyExtensionArray:
         values = np.asarray(array)
@@ -155,12 +161,21 @@ def _pandas_values(array: Any) -> HostArray:
     return _with_gaps(np.asarray(present), missing)
 
 
-def _arrow_values(array: Any) -> HostArray:
+def _arrow_values(array: Any) -> Array:
+    array = without_views(array)
     if sys.modules["pyarrow"].types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
     if array.null_count:
         return _with_gaps(_arrow_values(array.drop_null()), _arrow_values(array.is_null()))
     return np.asarray(array.to_numpy(zero_copy_only=False))
+
+
+def without_views(array: Any) -> Any:
+    """Arrow cannot select rows of text that is held as views, which is how Polars exports it."""
+    pyarrow, kind = sys.modules["pyarrow"], array.type
+    if pyarrow.types.is_dictionary(kind) and kind.value_type == pyarrow.string_view():
+        return array.cast(pyarrow.dictionary(kind.index_type, pyarrow.large_string(), kind.ordered))
+    return array.cast(pyarrow.large_string()) if kind == pyarrow.string_view() else array
 
 
 def _cudf_values(series: Any) -> Array:
@@ -169,9 +184,9 @@ def _cudf_values(series: Any) -> Array:
     if series.dtype.kind not in "biuf":
         return series_values(series.to_arrow())
     if not series.null_count:
-        return series.to_cupy()
-    missing = series.isna().to_cupy()
-    return _with_gaps(series.dropna().to_cupy(), missing)
+        return series.values
+    missing = series.isna().values
+    return _with_gaps(series.dropna().values, missing)
 
 
 def _frame_values(frame: Any, argument: str) -> Array:
