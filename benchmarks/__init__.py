@@ -1,0 +1,8 @@
+"""Speed and memory, beside the alternatives. Each command takes --help.
+
+python -m benchmarks [JOB ...]      CPU jobs beside scikit-learn
+python -m benchmarks.costs          what options and larger sizes cost
+python -m benchmarks.startup        import and first calls
+python -m benchmarks.chart TABLE    a picture of a saved CPU table
+python -m benchmarks.gpu [JOB ...]  GPU jobs beside tuned CuPy and torch loops
+"""

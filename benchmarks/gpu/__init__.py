@@ -1,0 +1,1 @@
+"""The GPU jobs: `python -m benchmarks.gpu [JOB ...]`."""

@@ -1,0 +1,165 @@
+"""The GPU jobs. Each measures one row of the table."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+import gpu_pfi
+from benchmarks.gpu import loops
+from benchmarks.gpu.measure import median_seconds, timed, with_peak_bytes
+from benchmarks.gpu.workload import FEATURES, TREES, Workload, fit_network
+from benchmarks.jobs import REPEATS, SEED
+from benchmarks.reference import relative_error
+from benchmarks.report import goal
+from gpu_pfi.arrays import Array, HostArray, to_host
+
+OPTIONS: dict[str, Any] = {"n_repeats": REPEATS, "seed": SEED, "device": "cuda", "progress": False}
+NETWORK_ROWS = 10_000
+ALL_PAIRS_ROWS = 100
+STACKED_FEATURES = 5
+
+
+class Timing(NamedTuple):
+    result: gpu_pfi.Result
+    seconds: float
+    peak_bytes: int
+
+    host_result: gpu_pfi.Result
+    host_seconds: float
+
+
+class Rival(NamedTuple):
+    name: str
+    seconds: float
+
+
+class Row(NamedTuple):
+    work: str
+    ours: Timing
+    rival: Rival
+    target: str
+    error: float
+
+
+def forest_mse(work: Workload) -> Row:
+    ours = _time(work.regressor, (work.X, work.y), (work.host_X, to_host(work.y)), metric="mse")
+    rival, baseline, scores = _run_cupy_loop(work, "mse")
+    target = goal("100x, under 0.2 s", ours.seconds < min(0.2, rival.seconds / 100))
+    return Row(_describe(work, "mse"), ours, rival, target, _error(ours, scores, baseline))
+
+
+def forest_exact(work: Workload) -> Row:
+    options = {"metric": "mse", "n_repeats": "exact"}
+    ours = _time(work.regressor, (work.X, work.y), (work.host_X, to_host(work.y)), **options)
+    rival, _, _ = _run_cupy_loop(work, "mse")
+
+    # All pairs of all rows are out of reach, so the check is on a few: n rotations give each pair.
+    X, y = work.X[:ALL_PAIRS_ROWS].copy(), work.y[:ALL_PAIRS_ROWS]
+    few = gpu_pfi.permutation_importance(work.regressor, X, y, **OPTIONS | options)
+    rotations = (cupy.arange(len(X))[:, None] + cupy.arange(len(X))) % len(X)
+    features = [0, FEATURES // 2, FEATURES - 1]
+    score = _scorer(work.regressor, loops.cupy_mse(y))
+    expected = loops.cupy_loop(score, X, rotations, features).mean(axis=1)
+    error = max(
+        relative_error(few.scores[features, 0], expected, few.baseline),
+        relative_error(ours.host_result.scores, ours.result.scores, ours.result.baseline),
+    )
+    target = goal("under 0.3 s", ours.seconds < 0.3)
+    return Row(_describe(work, "mse, exact"), ours, rival, target, error)
+
+
+def forest_auc(work: Workload) -> Row:
+    on_host = (work.host_X, to_host(work.labels))
+    ours = _time(work.classifier, (work.X, work.labels), on_host, metric="auc")
+    rival, baseline, scores = _run_cupy_loop(work, "auc")
+    target = goal("under 0.6 s", ours.seconds < 0.6)
+    return Row(_describe(work, "auc"), ours, rival, target, _error(ours, scores, baseline))
+
+
+def stacked_network(work: Workload) -> Row:
+    import torch
+
+    X, y = (torch.from_dlpack(array[:NETWORK_ROWS].copy()) for array in (work.X, work.y))
+    network = fit_network(X, y)
+    ours = _time(network, (X, y), (X.cpu().numpy(), y.cpu().numpy()), metric="mse")
+    donors = torch.as_tensor(gpu_pfi.permutations(len(X), REPEATS, SEED), device=X.device).long()
+    loop = partial(loops.torch_loop, network, X, y, donors)
+    baseline, scores = loop()
+    rival = Rival("torch loop", median_seconds(loop))
+    text = f"torch network, two layers of 128; {len(X):,} x {FEATURES}; mse"
+    target = goal("3x", rival.seconds >= 3 * ours.seconds)
+    return Row(text, ours, rival, target, _error(ours, scores, baseline))
+
+
+def stacked_xgboost(work: Workload) -> Row:
+    features = list(range(STACKED_FEATURES))
+    options = {"metric": "mse", "engine": "stacked", "features": features}
+    ours = _time(work.regressor, (work.X, work.y), (work.host_X, to_host(work.y)), **options)
+    predict = partial(work.regressor.get_booster().inplace_predict, work.X)
+    predict()
+    calls = 1 + len(features) * REPEATS
+    rival = Rival(f"{calls} predictions alone, scaled from 1", calls * median_seconds(predict))
+    score = _scorer(work.regressor, loops.cupy_mse(work.y))
+    scores = loops.cupy_loop(score, work.X, _first_donors(work), features)
+    target = goal("adds under 10%", ours.seconds < 1.1 * rival.seconds)
+    text = _describe(work, f"mse, {len(features)} features")
+    return Row(text, ours, rival, target, _error(ours, scores, float(score(work.X))))
+
+
+JOBS: dict[str, Callable[[Workload], Row]] = {
+    "mse": forest_mse,
+    "exact": forest_exact,
+    "auc": forest_auc,
+    "network": stacked_network,
+    "stacked": stacked_xgboost,
+}
+
+
+def _time(
+    model: Any, on_device: tuple[Any, Any], on_host: tuple[Any, Any], **options: Any
+) -> Timing:
+    run = partial(gpu_pfi.permutation_importance, model, **OPTIONS | options)
+    peak_bytes, result = with_peak_bytes(partial(run, *on_device))
+    seconds = median_seconds(partial(run, *on_device))
+    host_result = run(*on_host)
+    return Timing(result, seconds, peak_bytes, host_result, median_seconds(partial(run, *on_host)))
+
+
+@cache
+def _run_cupy_loop(work: Workload, metric: str) -> tuple[Rival, float, HostArray]:
+    """The loop's time for all repeats, its baseline, and its scores for the first repeat."""
+    if metric == "auc":
+        score = _scorer(work.classifier, loops.cupy_auc(work.labels))
+    else:
+        score = _scorer(work.regressor, loops.cupy_mse(work.y))
+    loop = partial(loops.cupy_loop, score, work.X, _first_donors(work))
+    loop([0, 1])
+    baseline_seconds, baseline = timed(partial(score, work.X))
+    repeat_seconds, scores = timed(partial(loop, range(FEATURES)))
+    rival = Rival("CuPy loop, scaled from 1 repeat", baseline_seconds + REPEATS * repeat_seconds)
+    return rival, float(baseline), scores
+
+
+def _scorer(model: Any, metric: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    booster = model.get_booster()
+    return lambda X: metric(booster.inplace_predict(X))
+
+
+def _first_donors(work: Workload) -> Array:
+    return cupy.asarray(gpu_pfi.permutations(len(work.X), 1, SEED))
+
+
+def _error(ours: Timing, scores: HostArray, baseline: float) -> float:
+    """Both results against a loop's baseline and its scores for the first repeats."""
+    expected = np.append(scores, baseline)
+    return max(
+        relative_error(np.append(run.scores[:, : scores.shape[1]], run.baseline), expected, 0)
+        for run in (ours.result, ours.host_result)
+    )
+
+
+def _describe(work: Workload, scoring: str) -> str:
+    return f"XGBoost, {TREES} trees of depth 6; {len(work.X):,} x {FEATURES}; {scoring}"

@@ -1,0 +1,38 @@
+"""Clocks and memory gauges."""
+
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+MEMORY_NOTE = (
+    "Peak memory is what Python, NumPy and Numba allocate during a separate, untimed call; "
+    "it leaves out the data and a model library's own buffers."
+)
+
+
+def timed(call: Callable[[], T]) -> tuple[float, T]:
+    start = time.perf_counter()
+    value = call()
+    return time.perf_counter() - start, value
+
+
+def median_seconds(call: Callable[[], object], *, runs: int = 7, patience: float = 10) -> float:
+    """The median of `runs` warm calls, or of fewer once they have taken `patience` seconds."""
+    seconds: list[float] = []
+    while len(seconds) < runs and sum(seconds) < patience:
+        seconds.append(timed(call)[0])
+    return statistics.median(seconds)
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    # The resident size would miss whatever the allocator kept from an earlier call.
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

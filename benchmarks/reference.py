@@ -1,0 +1,78 @@
+"""What the CPU jobs are held against: scikit-learn for time, a plain loop for answers."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.inspection import permutation_importance
+from sklearn.metrics import get_scorer
+
+import gpu_pfi
+from benchmarks.jobs import REPEATS, SEED, Case
+from benchmarks.measure import median_seconds, timed
+from gpu_pfi.arrays import HostArray
+
+TRIAL_REPEATS = 2
+SLOW_SECONDS = 3
+
+
+class Timing(NamedTuple):
+    seconds: float
+    n_jobs: int
+    scaled: bool
+
+    importances: HostArray
+    """Of the first `TRIAL_REPEATS` repeats."""
+
+
+def time_sklearn(case: Case) -> Timing:
+    """The faster of scikit-learn on one worker and on all."""
+    return min((_time_with(case, n_jobs) for n_jobs in (1, -1)), key=lambda run: run.seconds)
+
+
+def _time_with(case: Case, n_jobs: int) -> Timing:
+    call = partial(
+        permutation_importance, case.model, case.X, case.y, n_jobs=n_jobs, random_state=SEED
+    )
+    unscored = partial(call, scoring=lambda model, X, y: 0.0)
+    unscored(n_repeats=1)  # starts the workers and has them import the model's library
+    trial_seconds, trial = timed(partial(call, scoring=case.scorer, n_repeats=TRIAL_REPEATS))
+    if trial_seconds * REPEATS / TRIAL_REPEATS < SLOW_SECONDS:
+        seconds = median_seconds(partial(call, scoring=case.scorer, n_repeats=REPEATS), patience=5)
+        return Timing(seconds, n_jobs, False, trial.importances)
+
+    # Copying the data and sending it to workers does not grow with the repeats. So everything but
+    # scoring is measured at full length, and scoring alone is scaled, by its number of calls.
+    scoring_seconds = trial_seconds - timed(partial(unscored, n_repeats=TRIAL_REPEATS))[0]
+    features = case.X.shape[1]
+    growth = (1 + features * REPEATS) / (1 + features * TRIAL_REPEATS)
+    seconds = timed(partial(unscored, n_repeats=REPEATS))[0] + max(scoring_seconds, 0) * growth
+    return Timing(seconds, n_jobs, True, trial.importances)
+
+
+def error_against_loop(case: Case, result: gpu_pfi.Result) -> float:
+    """Redo the first and last repeat of the most, the median and the least important feature."""
+    features = np.argsort(result.importances_mean)[[-1, len(result.features) // 2, 0]]
+    donors = gpu_pfi.permutations(len(case.X), result.scores.shape[1], result.seed)[[0, -1]]
+    score = partial(get_scorer(case.scorer), case.model)
+    baseline = score(case.X, case.y)
+    expected = [
+        [baseline - score(_shuffled(case.X, feature, rows), case.y) for rows in donors]
+        for feature in features
+    ]
+    return relative_error(result.importances[features][:, [0, -1]], np.array(expected), baseline)
+
+
+def relative_error(importances: HostArray, expected: HostArray, baseline: float) -> float:
+    """The largest gap, as a share of the scores' size, which is what rounding goes by."""
+    return float(np.abs(importances - expected).max() / (abs(baseline) + np.abs(expected).max()))
+
+
+def _shuffled(X: Any, feature: int, donors: HostArray) -> Any:
+    shuffled = X.copy()
+    if isinstance(X, pd.DataFrame):
+        shuffled[X.columns[feature]] = X.iloc[donors, feature].array
+    else:
+        shuffled[:, feature] = X[donors, feature]
+    return shuffled
