@@ -31,6 +31,7 @@ METHODS: dict[Output, str] = {
     "probability": "predict_proba",
     "decision": "decision_function",
 }
+_SCORES: tuple[Output, ...] = ("probability", "decision")
 
 
 class Estimator(Model):
@@ -49,8 +50,7 @@ class Estimator(Model):
         self.task, self.classes, self.outputs = None, None, frozenset()
         declared = traits.declared_type(estimator)
         classes = getattr(estimator, "classes_", None)
-        scores = {name for name in METHODS if name in ("probability", "decision")}
-        scores = {name for name in scores if hasattr(estimator, METHODS[name])}
+        scores = {name for name in _SCORES if hasattr(estimator, METHODS[name])}
         if declared == "regressor":
             self.task, self.outputs = "regression", frozenset({"value"})
         elif declared == "classifier" or (declared is None and (scores or classes is not None)):
@@ -69,6 +69,8 @@ class Estimator(Model):
 
     def settle(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Model:
         if self.task == "regression" or self.classes is not None:
+            return self
+        if self.task is None and needs is not None and not needs:
             return self
         settled = copy.copy(self)
         if self.task is None:
@@ -115,6 +117,8 @@ class Estimator(Model):
 
     def _columns(self, X: Any, output: Output) -> Array:
         n_rows = count_rows(X)
+        if isinstance(X, np.ndarray):
+            X = X.view()  # CatBoost marks a column-major array read-only for good
         config = self._config
         with sys.modules["sklearn"].config_context(**config) if config else nullcontext():
             return as_columns(self._call(X, output), n_rows)

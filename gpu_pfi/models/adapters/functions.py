@@ -8,7 +8,20 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gpu_pfi.arrays import Array, HostArray, on_gpu, to_host
-from gpu_pfi.models.adapters import meaning, outputs
+from gpu_pfi.models.adapters import meaning
+from gpu_pfi.models.adapters.outputs import (
+    as_array,
+    as_columns,
+    as_decision,
+    as_numbers,
+    check_no_nan,
+    check_probabilities,
+    check_width,
+    count_rows,
+    first_largest,
+    logits_to_probabilities,
+    positions_in,
+)
 from gpu_pfi.models.base import Model, Output
 
 Returns: TypeAlias = Literal["value", "probability", "logit", "label"]
@@ -58,7 +71,7 @@ class Predictor:
             return
         if self.output == "value":
             raise ValueError("classes has no meaning with output='value'. Leave it out.")
-        classes = to_host(outputs.as_array(self.classes))
+        classes = to_host(as_array(self.classes))
         if classes.dtype.kind == "U" and not all(isinstance(one, str) for one in self.classes):
             classes = np.array(self.classes, dtype=object)  # NumPy would turn numbers into text
         if classes.ndim != 1 or len(classes) < 2 or len(set(classes.tolist())) < len(classes):
@@ -98,6 +111,8 @@ class Function(Model):
     def settle(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Model:
         if self.task == "regression" or self.classes is not None:
             return self
+        if self.task is None and needs is not None and not needs:
+            return self
         settled = copy.copy(self)
         returns = self._returns or meaning.bare_output(needs, self._written)
         settled._declare(returns)
@@ -111,36 +126,34 @@ class Function(Model):
         return settled
 
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
-        return self._interpret(self._columns(X), outputs)
+        columns = self._columns(X)
+        if self._returns == "value":
+            return {"value": as_numbers(columns, copy=not self.rowwise)}
+        assert self.classes is not None, "settle() comes before predict()"
+        if self._returns == "label":
+            remedy = meaning.undeclared_label_remedy(self._written)
+            return {"label": positions_in(self.classes, columns, remedy)}
+
+        scores = as_numbers(columns, copy=not self.rowwise)
+        check_width(scores, self.classes)
+        logits = self._returns == "logit"
+        if not logits and not (on_gpu(scores) and self._checked_on_gpu):
+            check_probabilities(scores, sums=self.sums_to_one)
+            self._checked_on_gpu = on_gpu(scores)  # once, since a check waits for the GPU
+        found: dict[Output, Array] = {}
+        if "probability" in outputs:
+            found["probability"] = logits_to_probabilities(scores) if logits else scores
+        if "decision" in outputs:
+            found["decision"] = as_decision(scores)
+        if "label" in outputs:
+            if not found:
+                check_no_nan(scores)
+            found["label"] = first_largest(scores, 0.0 if logits else 0.5)
+        return found
 
     def _call(self, X: Any) -> Any:
         return self._function(X)
 
     def _columns(self, X: Any) -> Array:
-        n_rows = outputs.count_rows(X)
-        return outputs.as_columns(self._call(X), n_rows)
-
-    def _interpret(self, columns: Array, wanted: Collection[Output]) -> dict[Output, Array]:
-        if self._returns == "value":
-            return {"value": outputs.as_numbers(columns, copy=not self.rowwise)}
-        assert self.classes is not None, "settle() comes before predict()"
-        if self._returns == "label":
-            remedy = meaning.undeclared_label_remedy(self._written)
-            return {"label": outputs.positions_in(self.classes, columns, remedy)}
-
-        scores = outputs.as_numbers(columns, copy=not self.rowwise)
-        outputs.check_width(scores, self.classes)
-        logits = self._returns == "logit"
-        if not logits and not (on_gpu(scores) and self._checked_on_gpu):
-            outputs.check_probabilities(scores, sums=self.sums_to_one)
-            self._checked_on_gpu = on_gpu(scores)  # once, since a check waits for the GPU
-        found: dict[Output, Array] = {}
-        if "probability" in wanted:
-            found["probability"] = outputs.logits_to_probabilities(scores) if logits else scores
-        if "decision" in wanted:
-            found["decision"] = outputs.as_decision(scores)
-        if "label" in wanted:
-            if not found:
-                outputs.check_no_nan(scores)
-            found["label"] = outputs.first_largest(scores, 0.0 if logits else 0.5)
-        return found
+        n_rows = count_rows(X)
+        return as_columns(self._call(X), n_rows)

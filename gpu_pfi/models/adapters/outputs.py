@@ -28,7 +28,7 @@ def is_on_gpu(X: Any) -> bool:
 def as_array(values: Any) -> Array:
     """A NumPy or CuPy array, with no copy where that can be avoided."""
     if isinstance(values, np.ndarray) or on_gpu(values):
-        return values if on_gpu(values) else np.asarray(values)
+        return namespace(values).asarray(values)
     if is_instance(values, "torch", "Tensor"):
         values = values.detach()
         if values.is_floating_point() and values.element_size() < 4:

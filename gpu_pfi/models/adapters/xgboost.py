@@ -79,14 +79,15 @@ class XGBoostModel(Model):
         sizes = settings["learner_model_param"]
         self._multilabel = int(sizes["num_target"]) > 1
         self._margins = classifies and objective == "multi:softmax"
-        self._logits = self._margins or (objective == "binary:logitraw" and not wrapped)
         self.task = "classification" if classifies else "regression"
         self.classes = np.arange(max(int(sizes["num_class"]), 2)) if classifies else None
         if not classifies:
             self.outputs = frozenset({"value"})
+        elif objective == "binary:logitraw" and not wrapped:
+            self.outputs = frozenset(() if self._multilabel else ("decision",))
         elif self._multilabel:
             self.outputs = frozenset({"label"})
-        elif self._logits or objective in _PROBABILITY_OBJECTIVES:
+        elif self._margins or objective in _PROBABILITY_OBJECTIVES:
             self.outputs = frozenset({"probability", "label"})
         else:  # the wrapper's `predict_proba` gives raw scores
             self.outputs = frozenset({"decision", "label"})
@@ -100,11 +101,10 @@ class XGBoostModel(Model):
 
     def _output(self, scores: Array, output: Output) -> Array:
         if output == "label":
-            threshold = 0.0 if self._logits else 0.5
-            if self._multilabel:
-                return (scores > threshold).astype(np.int32)
-            return first_largest(scores, threshold)
-        if output == "probability" and self._logits:
+            return (
+                (scores > 0.5).astype(np.int32) if self._multilabel else first_largest(scores, 0.5)
+            )
+        if output == "probability" and self._margins:
             return logits_to_probabilities(scores)
         return scores
 
@@ -136,10 +136,14 @@ class XGBoostModel(Model):
     def _on_gpu(self, X: Any, gpu_index: int) -> Array:
         cuda = sys.modules["cupy"].cuda
         with cuda.Device(gpu_index):
-            # XGBoost works on the per-thread stream. It must wait both for X and for the copy of
-            # its last prediction, whose buffer it reuses. It orders that copy itself.
-            cuda.Stream.ptds.wait_event(cuda.get_current_stream().record())
-            return self._predict_in_place(self._boosters.on(gpu_index), X)
+            # XGBoost predicts on the per-thread stream, but copies the result out of its reused
+            # buffer on CuPy's current one. Making them the same puts the two in order.
+            ours, theirs = cuda.get_current_stream(), cuda.Stream.ptds
+            theirs.wait_event(ours.record())
+            with theirs:
+                scores = self._predict_in_place(self._boosters.on(gpu_index), X)
+            ours.wait_event(theirs.record())
+        return scores
 
 
 class XGBoostEstimator(Estimator):
