@@ -168,7 +168,7 @@ def _bins(column: Coded, n_rows: int) -> HostArray:
         common = np.bincount(codes + 1)[codes + 1] >= _CATEGORY_ROWS
         return np.where(common, codes + 1, 0).astype(np.int16)
     n_bins = min(max(n_rows // 20, 4), _SCREENING_BINS)
-    return np.nan_to_num(ranks(codes) * n_bins + 1).astype(np.int16)
+    return np.asarray(np.nan_to_num(ranks(codes) * n_bins + 1).astype(np.int16))
 
 
 def _target(sample: Sample, group: HostArray) -> HostArray:
@@ -234,7 +234,7 @@ def _grow(predictors: HostArray, target: HostArray, leaf_rows: int, n_leaves: in
 
 def _useful_splits(tree: Any, predictors: HostArray, target: HostArray) -> HostArray:
     """The first splits, as many as do best on these held-out rows; none if that may be chance."""
-    splits = np.flatnonzero(tree.children_left >= 0)
+    splits: HostArray = np.flatnonzero(tree.children_left >= 0)
     splits = splits[np.argsort(tree.children_left[splits])]
     if not len(splits):
         return splits

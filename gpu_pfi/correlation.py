@@ -132,7 +132,7 @@ class Sample:
 def ranks(codes: HostArray) -> HostArray:
     """Average ranks, scaled to lie between 0 and 1; NaN where the value is missing."""
     counts = np.bincount(codes + 1)[1:]
-    middles = (counts.cumsum() - counts / 2) / max(counts.sum(), 1)
+    middles = (counts.cumsum() - counts / 2) / max(int(counts.sum()), 1)
     return np.append(middles, np.nan).astype(np.float32).take(codes)
 
 
