@@ -234,10 +234,10 @@ def _grow(predictors: HostArray, target: HostArray, leaf_rows: int, n_leaves: in
 
 def _useful_splits(tree: Any, predictors: HostArray, target: HostArray) -> HostArray:
     """The first splits, as many as do best on these held-out rows; none if that may be chance."""
-    splits: HostArray = np.flatnonzero(tree.children_left >= 0)
+    splits = np.flatnonzero(tree.children_left >= 0)
     splits = splits[np.argsort(tree.children_left[splits])]
     if not len(splits):
-        return splits
+        return np.empty(0, np.intp)
     visits = tree.decision_path(predictors).T
     counts, sums = visits @ np.ones(len(target)), visits @ target
     means = tree.value[:, :, 0]
@@ -249,11 +249,11 @@ def _useful_splits(tree: Any, predictors: HostArray, target: HostArray) -> HostA
 
     centred = target - target.mean(axis=0)
     if gains.max() <= _LEAST_GAIN * np.square(centred).sum():
-        return splits[:0]
+        return np.empty(0, np.intp)
     # By chance alone, the product of predictions and targets has mean 0 and this variance.
     leaves = np.setdiff1d([left[:n_splits], right[:n_splits]], splits[:n_splits])
     predictions = visits[leaves].T @ means[leaves]
     predictions -= predictions.mean(axis=0)
     variance = ((predictions.T @ predictions) * (centred.T @ centred)).sum() / (len(target) - 1)
     significant = (predictions * centred).sum() > _LEAST_Z * np.sqrt(variance)
-    return splits[: n_splits if significant else 0]
+    return np.asarray(splits[: n_splits if significant else 0])
