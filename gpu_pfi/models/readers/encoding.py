@@ -1,6 +1,6 @@
 """From the user's rows to the numbers that a model sees. Readers subclass it for their quirks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,12 @@ class Encoding:
     absent: float | None = 0.0
     """What an absent entry of a sparse matrix means. None if the library takes no such matrix."""
 
+    trained_codes: dict[int, dict[Any, int]] = field(default_factory=dict)
+    """For each categorical column that the model was fitted on, the code of each label."""
+
     def __call__(self, rows: Any, columns: HostArray) -> Array:
         if is_instance(rows, "scipy.sparse", "csr_matrix", "csr_array"):
-            return self.adjusted(self._from_sparse(rows, columns), columns)
+            return self.adjusted(self.from_sparse(rows, columns), columns)
         if isinstance(rows, np.ndarray) or on_gpu(rows):
             if rows.ndim != 2 or is_instance(rows, "numpy.ma", "MaskedArray"):
                 raise Unsupported("X is not a plain two-dimensional array")
@@ -72,11 +75,12 @@ class Encoding:
         library = frame_library(frame)
         if library is None:
             raise Unsupported(f"X is a {type(frame).__name__}, which fast engines do not read")
-        if library == "pandas" and set(frame.dtypes.tolist()) in _ONE_FLOAT_DTYPE:
+        is_plain = library == "pandas" and not self.trained_codes
+        if is_plain and set(frame.dtypes.tolist()) in _ONE_FLOAT_DTYPE:
             return self.from_array(frame.to_numpy())
         return self.stacked(self.from_columns(frame_columns(frame, library), library))
 
-    def _from_sparse(self, rows: Any, columns: HostArray) -> HostArray:
+    def from_sparse(self, rows: Any, columns: HostArray) -> HostArray:
         if self.absent is None or rows.ndim != 2:
             raise Unsupported("the model takes no sparse X of this kind")
         if not rows.has_canonical_format and _has_duplicates(rows):

@@ -19,9 +19,9 @@ class Column(NamedTuple):
     is_text: bool = False
     """Whether the labels were gathered from text or objects, not declared as categories."""
 
-    def recoded(self, codes: Any) -> Array:
-        """The code of each row's label, given one code for each label; NaN for missing rows."""
-        table = np.append(np.asarray(codes, np.float32), np.float32(np.nan))
+    def recoded(self, codes: Any, missing: float = np.nan) -> Array:
+        """The code of each row's label, given one code for each label."""
+        table = np.append(np.asarray(codes, np.float32), np.float32(missing))
         return beside(table, self.values)[self.values]
 
 
@@ -77,9 +77,10 @@ def _cudf_column(series: Any) -> Column:
 def _polars_column(series: Any) -> Column:
     pl = sys.modules["polars"]
     dtype = series.dtype
-    if dtype.is_float() or dtype.is_integer() or dtype == pl.Boolean:
-        plain = dtype == pl.Float32 or dtype == pl.Float64
-        return Column((series if plain else series.cast(pl.Float64)).to_numpy())
+    if dtype.is_float() or (dtype.is_integer() and "128" not in str(dtype)):
+        return Column(series.to_numpy())
+    if dtype == pl.Boolean:
+        return Column(series.cast(pl.Float32).to_numpy())
     if dtype in (pl.Categorical, pl.String):
         series = series.cast(pl.String)
         series = series.cast(pl.Enum(series.drop_nulls().unique()))

@@ -12,6 +12,7 @@ from gpu_pfi.arrays import Array, HostArray, namespace
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
+from gpu_pfi.models.readers.categories import NO_PAIRS, codes_by_label
 from gpu_pfi.models.readers.encoding import Encoding, as_floats, whole_codes
 from gpu_pfi.models.readers.frames import Column
 from gpu_pfi.models.readers.identity import Reader, exact_name, require_fitted
@@ -48,8 +49,6 @@ class _XGBoostEncoding(Encoding):
     categorical: HostArray
     """bool (columns,): those with category splits."""
     unlisted_code: int
-    trained_codes: dict[int, dict[Any, int]]
-    """For each categorical column of the frame that the model was fitted on, label to code."""
 
     def from_array(self, array: Array) -> Array:
         return self._without_marker(as_floats(array, np.float32))
@@ -89,6 +88,8 @@ def _read_booster(booster: Any) -> Forest:
 
 def _read_wrapper(model: Any) -> Forest:
     require_fitted(model, "_Booster")
+    if model.booster == "gblinear":  # saving one warns
+        raise Unsupported("the booster is gblinear")
     booster = model.get_booster()
     if exact_name(booster) != "xgboost.Booster":
         raise Unsupported("the model holds a subclass of Booster")
@@ -184,9 +185,12 @@ def _head(objective: str, n_outputs: int, version: tuple[int, ...]) -> Head:
     if objective not in _LINKS:
         raise Unsupported(f"the objective is {objective}")
     if objective == "reg:quantileerror" and n_outputs > 1 and version >= (3, 3):
+        if version < (3, 4):
+            raise Unsupported("XGBoost 3.3 may or may not sort the quantiles of a row")
         return Head(np.float32, links.sorted_outputs)
-    label_rule = "margin" if objective == "multi:softmax" else "probability"
-    return Head(np.float32, _LINKS[objective], label_rule)
+    if objective == "multi:softmax":
+        return Head(np.float32, links.softmax, "margin")
+    return Head(np.float32, _LINKS[objective])
 
 
 def _base_margin(text: str, head: Head, n_outputs: int) -> HostArray:
@@ -218,7 +222,7 @@ def _category_splits(
     """The nodes that split on categories, then each (node, code) pair."""
     counts = trees.counts("categories_nodes", n_trees)
     if not counts.any():
-        return np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, np.int64)
+        return NO_PAIRS[0], *NO_PAIRS
     nodes = trees.joined("categories_nodes", n_trees) + np.repeat(roots, counts)
     paired = np.repeat(nodes, trees.joined("categories_sizes", n_trees))
     codes = trees.joined("categories", n_trees).astype(np.int64)
@@ -236,7 +240,7 @@ def _trained_codes(model: Any) -> dict[int, dict[Any, int]]:
         else:
             labels = stored["values"].tolist()
         if labels:
-            trained[position] = {label: code for code, label in enumerate(labels)}
+            trained[position] = codes_by_label(labels)
     return trained
 
 

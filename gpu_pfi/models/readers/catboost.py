@@ -1,0 +1,118 @@
+"""CatBoost's symmetric trees on numeric features, from their JSON export."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array
+from gpu_pfi.errors import Unsupported
+from gpu_pfi.models import links
+from gpu_pfi.models.forms import Forest, Head
+from gpu_pfi.models.readers.categories import NO_PAIRS
+from gpu_pfi.models.readers.encoding import Encoding
+from gpu_pfi.models.readers.identity import Reader
+
+_CLASSIFIER_LINKS: dict[str, Callable[[Array], Array]] = {
+    "Logloss": links.sigmoid,
+    "CrossEntropy": links.sigmoid,
+    "MultiClass": links.softmax,
+    "MultiClassOneVsAll": links.sigmoid,
+}
+_REGRESSOR_LINKS: dict[str, Callable[[Array], Array]] = {
+    "RawFormulaVal": links.identity,
+    "Exponent": links.exponential,
+}
+
+
+def _read_regressor(model: Any) -> Forest:
+    prediction_type = model._get_default_prediction_type()
+    if prediction_type not in _REGRESSOR_LINKS:
+        raise Unsupported(f"the model predicts {prediction_type}")
+    return _read(_exported(model), _REGRESSOR_LINKS[prediction_type])
+
+
+def _read_classifier(model: Any) -> Forest:
+    exported = _exported(model)
+    loss = exported["model_info"].get("params", {}).get("loss_function", {}).get("type")
+    if loss not in _CLASSIFIER_LINKS:
+        raise Unsupported(f"the loss is {loss}")
+    n_outputs = len(exported["scale_and_bias"][1])
+    if n_outputs == 1 and model.get_probability_threshold() != 0.5:
+        raise Unsupported("the classifier has its own probability threshold")
+    if len(model.classes_) != max(n_outputs, 2):
+        raise Unsupported("the classifier's outputs are not its classes")
+    return _read(exported, _CLASSIFIER_LINKS[loss])
+
+
+def _exported(model: Any) -> Any:
+    if not model.is_fitted():
+        raise Unsupported(f"the {type(model).__name__} is not fitted")
+    if (
+        model.get_cat_feature_indices()
+        or model.get_text_feature_indices()
+        or model.get_embedding_feature_indices()
+    ):
+        raise Unsupported("the model has categorical, text or embedding features")
+    if not model._object._is_oblivious():
+        raise Unsupported("the model's trees are not symmetric")
+    with tempfile.TemporaryDirectory() as folder:  # CatBoost exports to files only
+        path = Path(folder, "model.json")
+        model.save_model(str(path), format="json")
+        return json.loads(path.read_bytes())
+
+
+def _read(exported: Any, link: Callable[[Array], Array]) -> Forest:
+    trees, features = exported["oblivious_trees"], exported["features_info"]["float_features"]
+    if not trees:
+        raise Unsupported("the model has no trees")
+    scale, bias = exported["scale_and_bias"]
+    depths = np.array([len(tree["splits"] or ()) for tree in trees])
+    # A last, unused split gives the leaves something to point at.
+    splits = [split for tree in trees for split in tree["splits"] or ()]
+    feature = np.array([*(split["float_feature_index"] for split in splits), 0])
+    border = np.array([*(split["border"] for split in splits), 0], np.float32)
+    position = np.array([each["flat_feature_index"] for each in features])
+    nan_left = np.array([each["nan_value_treatment"] != "AsTrue" for each in features])
+
+    # Each tree becomes a heap. Its root tests the last split, the highest bit of a leaf's index,
+    # so that the leaves lie in the order of their indices.
+    sizes = 2 ** (depths + 1) - 1
+    roots = np.cumsum(sizes) - sizes
+    offsets = np.repeat(roots, sizes)
+    in_tree = np.arange(sizes.sum()) - offsets
+    level = np.frexp(in_tree + 1)[1] - 1
+    is_leaf = level == np.repeat(depths, sizes)
+    split = np.where(is_leaf, -1, np.repeat(np.cumsum(depths), sizes) - 1 - level)
+    left = (offsets + 2 * in_tree + 1).astype(np.int32)
+
+    leaves = np.fromiter(chain.from_iterable(tree["leaf_values"] for tree in trees), np.float64)
+    leaves = leaves.reshape(is_leaf.sum(), -1)
+    leaf_values = np.zeros((len(is_leaf), leaves.shape[1]))
+    leaf_values[is_leaf] = leaves * scale
+    return Forest(
+        roots=roots.astype(np.int32),
+        first_output=np.zeros(len(trees), np.int32),
+        column=np.where(is_leaf, -1, position[feature][split]).astype(np.int32),
+        left=left,
+        right=left + 1,
+        threshold=border[split].astype(np.float64),
+        missing_left=nan_left[feature][split],
+        category_nodes=NO_PAIRS[0],
+        category_codes=NO_PAIRS[1],
+        leaf_values=leaf_values,
+        base=np.broadcast_to(bias or 0, leaves.shape[1]).astype(np.float64),
+        divisor=1.0,
+        head=Head(np.float64, link, "margin"),
+        encode=Encoding(dtype=np.float32, allows_nan=True, allows_infinity=True),
+    )
+
+
+READERS: dict[str, Reader] = {
+    "catboost.CatBoostRegressor": _read_regressor,
+    "catboost.CatBoostClassifier": _read_classifier,
+}

@@ -1,0 +1,86 @@
+"""How scikit-learn's tree models read X."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray, beside, namespace
+from gpu_pfi.errors import Unsupported
+from gpu_pfi.models.readers.categories import codes_by_label
+from gpu_pfi.models.readers.encoding import Encoding, as_floats
+from gpu_pfi.models.readers.frames import Column, text_column
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeEncoding(Encoding):
+    """For models built of `DecisionTree`s, which ask more of sparse input than of dense."""
+
+    def from_sparse(self, rows: Any, columns: HostArray) -> HostArray:
+        if rows.indices.dtype != np.intc or np.isnan(rows.data).any():
+            raise Unsupported("the sparse X holds NaN or has 64-bit indices")
+        return super().from_sparse(rows, columns)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrdinalEncoding(Encoding):
+    """For models that pass their categorical columns through an `OrdinalEncoder`."""
+
+    categories: dict[int, HostArray]
+    """Each categorical column's values in training, by code; without NaN."""
+
+    def from_array(self, array: Array) -> Array:
+        columns = [
+            text_column(values)
+            if array.dtype.kind == "O" and at in self.categories
+            else Column(values if at in self.categories else as_floats(values, self.dtype))
+            for at, values in enumerate(array.T)
+        ]
+        return self.stacked(self.from_columns(columns, "numpy"))
+
+    def from_columns(self, columns: list[Column], library: str) -> list[Array]:
+        plain = [column for at, column in enumerate(columns) if at not in self.categories]
+        arrays = iter(super().from_columns(plain, library))
+        return [
+            self._codes(column, at, library) if at in self.categories else next(arrays)
+            for at, column in enumerate(columns)
+        ]
+
+    def _codes(self, column: Column, position: int, library: str) -> Array:
+        if column.labels is None:
+            return _codes_of_numbers(column.values, self.categories[position])
+        trained = self.trained_codes[position]
+        codes = [trained.get(label, np.nan) for label in column.labels]
+        if None not in trained:
+            return column.recoded(codes)
+        # To the encoder None is a category like any other, and NaN is missing.
+        if library in ("polars", "pyarrow"):
+            return column.recoded(codes, missing=trained[None])
+        if column.is_text and (column.values < 0).any():
+            raise Unsupported("the model tells None from NaN in a column of objects")
+        return column.recoded(codes)
+
+
+def ordinal_encoding(is_categorical: HostArray, encoder: Any, **rules: Any) -> OrdinalEncoding:
+    categories = {
+        int(position): values[:-1] if values[-1] != values[-1] else values
+        for position, values in zip(
+            np.flatnonzero(is_categorical), encoder.categories_, strict=True
+        )
+    }
+    trained_codes = {at: codes_by_label(values.tolist()) for at, values in categories.items()}
+    return OrdinalEncoding(categories=categories, trained_codes=trained_codes, absent=None, **rules)
+
+
+def _codes_of_numbers(values: Array, categories: HostArray) -> Array:
+    xp = namespace(values)
+    if values.dtype.kind not in "biuf" or categories.dtype.kind not in "biuf":
+        raise Unsupported("X's categories are not of the kind that the model was fitted on")
+    if xp.isinf(values).any():
+        raise Unsupported("X holds infinity in a categorical column")
+    if not len(categories):
+        return xp.full(len(values), np.nan)
+    dtype = np.result_type(values.dtype, categories.dtype)
+    known, values = beside(categories.astype(dtype), values), values.astype(dtype)
+    codes = xp.minimum(xp.searchsorted(known, values), len(known) - 1)
+    return xp.where(known[codes] == values, codes, np.nan)
