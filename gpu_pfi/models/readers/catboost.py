@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array
+from gpu_pfi.arrays import Array, HostArray, is_instance
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
@@ -27,6 +27,22 @@ _REGRESSOR_LINKS: dict[str, Callable[[Array], Array]] = {
     "RawFormulaVal": links.identity,
     "Exponent": links.exponential,
 }
+
+
+class _CatBoostEncoding(Encoding):
+    def from_sparse(self, rows: Any, columns: HostArray) -> HostArray:
+        if is_instance(rows, "scipy.sparse", "csr_array"):
+            raise Unsupported("X is a sparse array, not a sparse matrix")
+        return super().from_sparse(rows, columns)
+
+    def from_frame(self, frame: Any) -> Array:
+        if is_instance(frame, "pyarrow", "Table"):
+            raise Unsupported("X is an Arrow table")
+        if is_instance(frame, "pandas", "DataFrame"):
+            nullable = [not isinstance(dtype, np.dtype) for dtype in frame.dtypes]
+            if any(nullable) and frame.loc[:, nullable].isna().any(axis=None):
+                raise Unsupported("X holds pandas.NA")
+        return super().from_frame(frame)
 
 
 def _read_regressor(model: Any) -> Forest:
@@ -72,8 +88,8 @@ def _read(exported: Any, link: Callable[[Array], Array]) -> Forest:
         raise Unsupported("the model has no trees")
     scale, bias = exported["scale_and_bias"]
     depths = np.array([len(tree["splits"] or ()) for tree in trees])
-    # A last, unused split gives the leaves something to point at.
     splits = [split for tree in trees for split in tree["splits"] or ()]
+    # A last, unused split gives the leaves something to point at.
     feature = np.array([*(split["float_feature_index"] for split in splits), 0])
     border = np.array([*(split["border"] for split in splits), 0], np.float32)
     position = np.array([each["flat_feature_index"] for each in features])
@@ -90,8 +106,8 @@ def _read(exported: Any, link: Callable[[Array], Array]) -> Forest:
     split = np.where(is_leaf, -1, np.repeat(np.cumsum(depths), sizes) - 1 - level)
     left = (offsets + 2 * in_tree + 1).astype(np.int32)
 
-    leaves = np.fromiter(chain.from_iterable(tree["leaf_values"] for tree in trees), np.float64)
-    leaves = leaves.reshape(is_leaf.sum(), -1)
+    values = chain.from_iterable(tree["leaf_values"] for tree in trees)
+    leaves = np.fromiter(values, np.float64).reshape(int(is_leaf.sum()), -1)
     leaf_values = np.zeros((len(is_leaf), leaves.shape[1]))
     leaf_values[is_leaf] = leaves * scale
     return Forest(
@@ -108,7 +124,7 @@ def _read(exported: Any, link: Callable[[Array], Array]) -> Forest:
         base=np.broadcast_to(bias or 0, leaves.shape[1]).astype(np.float64),
         divisor=1.0,
         head=Head(np.float64, link, "margin"),
-        encode=Encoding(dtype=np.float32, allows_nan=True, allows_infinity=True),
+        encode=_CatBoostEncoding(dtype=np.float32, allows_nan=True, allows_infinity=True),
     )
 
 

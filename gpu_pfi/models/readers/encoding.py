@@ -34,7 +34,7 @@ class Encoding:
                 raise Unsupported("X is not a plain two-dimensional array")
             matrix = self.from_array(namespace(rows).asarray(rows))
         else:
-            matrix = self._from_frame(rows)
+            matrix = self.from_frame(rows)
         self.check(matrix)
         if len(columns) < matrix.shape[1]:
             matrix = _take_columns(matrix, columns)
@@ -71,7 +71,7 @@ class Encoding:
                 matrix[position] = array
         return matrix.T
 
-    def _from_frame(self, frame: Any) -> Array:
+    def from_frame(self, frame: Any) -> Array:
         library = frame_library(frame)
         if library is None:
             raise Unsupported(f"X is a {type(frame).__name__}, which fast engines do not read")

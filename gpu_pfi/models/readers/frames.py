@@ -17,7 +17,7 @@ class Column(NamedTuple):
     labels: list[Any] | None = None
 
     is_text: bool = False
-    """Whether the labels were gathered from text or objects, not declared as categories."""
+    """Whether the labels were gathered from the rows, not declared by the dtype."""
 
     def recoded(self, codes: Any, missing: float = np.nan) -> Array:
         """The code of each row's label, given one code for each label."""
@@ -87,7 +87,7 @@ def _polars_column(series: Any) -> Column:
     elif dtype != pl.Enum:
         raise _unknown_dtype(dtype)
     positions = series.to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
-    return Column(positions, series.dtype.categories.to_list(), is_text=dtype == pl.String)
+    return Column(positions, series.dtype.categories.to_list(), is_text=dtype != pl.Enum)
 
 
 def _arrow_column(chunks: Any) -> Column:

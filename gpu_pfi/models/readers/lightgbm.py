@@ -1,6 +1,6 @@
 """LightGBM's Boosters and scikit-learn wrappers, from their text dump."""
 
-import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -109,30 +109,30 @@ def _read_booster(booster: Any, object_dtype: Any = np.float32) -> Forest:
     if start < 0:
         raise Unsupported("the model has no trees")
     header = dict(line.partition("=")[::2] for line in dump[:start].split("\n"))
-    text = dump[start:end]
-    if "\nis_linear=1" in text:
+    fields = _tree_fields(dump[start:end])
+    if "1" in fields["is_linear"]:
         raise Unsupported("the model has linear leaves")
 
     # All the trees' splits come first, then all their leaves.
-    n_leaves = _numbers(text, "num_leaves", np.int32)
+    n_leaves = _numbers(fields, "num_leaves", np.int32)
     n_splits = n_leaves - 1
     first_split = np.cumsum(n_splits) - n_splits
     first_leaf = np.cumsum(n_leaves) - n_leaves + n_splits.sum()
     tree = np.repeat(np.arange(len(n_leaves)), n_splits)
-    leaves = _numbers(text, "leaf_value", np.float64)
+    leaves = _numbers(fields, "leaf_value", np.float64)
 
     def children(key: str) -> HostArray:
-        child = _numbers(text, key, np.int32)
+        child = _numbers(fields, key, np.int32)
         return np.where(child < 0, first_leaf[tree] + ~child, first_split[tree] + child)
 
     def with_leaves(values: HostArray, fill: float, dtype: Any) -> HostArray:
         return np.concatenate([values, np.full(len(leaves), fill, dtype)], dtype=dtype)
 
-    column = _numbers(text, "split_feature", np.int32)
-    threshold = _numbers(text, "threshold", np.float64)
-    decision = _numbers(text, "decision_type", np.int32)
+    column = _numbers(fields, "split_feature", np.int32)
+    threshold = _numbers(fields, "threshold", np.float64)
+    decision = _numbers(fields, "decision_type", np.int32)
     is_categorical = (decision & _CATEGORICAL) > 0
-    category_nodes, category_codes = _category_pairs(text, is_categorical, tree, threshold)
+    category_nodes, category_codes = _category_pairs(fields, is_categorical, tree, threshold)
     threshold[(threshold >= -_ZERO) & (threshold < 0)] = np.nextafter(-_ZERO, -1.0)
     threshold[(threshold >= 0) & (threshold < _ZERO)] = _ZERO
     missing_type = np.where(is_categorical, -1, decision & _MISSING_TYPE)
@@ -140,8 +140,10 @@ def _read_booster(booster: Any, object_dtype: Any = np.float32) -> Forest:
         missing_type == _NOTHING_MISSING, threshold >= 0, (decision & _DEFAULT_LEFT) > 0
     )
 
+    n_columns = int(header["max_feature_idx"]) + 1
+
     def columns_of(splits: HostArray) -> HostArray:
-        return np.bincount(column[splits], minlength=int(header["max_feature_idx"]) + 1) > 0
+        return np.bincount(column[splits], minlength=n_columns).astype(np.bool_)
 
     zero_missing = columns_of(missing_type == _ZERO_MISSING)
     if (zero_missing & columns_of(missing_type == _NAN_MISSING)).any():
@@ -176,10 +178,18 @@ def _read_booster(booster: Any, object_dtype: Any = np.float32) -> Forest:
     )
 
 
-def _numbers(text: str, key: str, dtype: Any) -> HostArray:
+def _tree_fields(text: str) -> dict[str, list[str]]:
+    fields = defaultdict(list)
+    for line in text.split("\n"):
+        key, _, value = line.partition("=")
+        if value:
+            fields[key].append(value)
+    return fields
+
+
+def _numbers(fields: dict[str, list[str]], key: str, dtype: Any) -> HostArray:
     """One field of all trees, end to end."""
-    joined = " ".join(re.findall(f"\n{key}=(.+)", text))
-    return np.fromstring(joined, dtype, sep=" ")
+    return np.fromstring(" ".join(fields[key]), dtype, sep=" ")
 
 
 def _head(objective: str, n_averaged: int) -> Head:
@@ -195,19 +205,19 @@ def _head(objective: str, n_averaged: int) -> Head:
 
 
 def _category_pairs(
-    text: str, is_categorical: HostArray, tree: HostArray, threshold: HostArray
+    fields: dict[str, list[str]], is_categorical: HostArray, tree: HostArray, threshold: HostArray
 ) -> tuple[HostArray, HostArray]:
     """A category split's threshold is the position of its bitset among those of its tree."""
     nodes = np.flatnonzero(is_categorical)
     if not len(nodes):
         return NO_PAIRS
-    n_sets = _numbers(text, "num_cat", np.int64)
+    n_sets = _numbers(fields, "num_cat", np.int64)
     owner = np.empty(len(nodes), np.int32)
     owner[(np.cumsum(n_sets) - n_sets)[tree[nodes]] + threshold[nodes].astype(np.int64)] = nodes
-    n_words = np.diff(_numbers(text, "cat_boundaries", np.int64))
+    n_words = np.diff(_numbers(fields, "cat_boundaries", np.int64))
     n_words = n_words[n_words > 0]  # the boundaries fall back to 0 at each tree
     first_bit = 32 * (np.cumsum(n_words) - n_words)
-    bits = np.flatnonzero(set_bits(_numbers(text, "cat_threshold", np.int64)))
+    bits = np.flatnonzero(set_bits(_numbers(fields, "cat_threshold", np.int64)))
     bitset = np.searchsorted(first_bit, bits, side="right") - 1
     return owner[bitset], bits - first_bit[bitset]
 

@@ -49,6 +49,8 @@ class OrdinalEncoding(Encoding):
     def _codes(self, column: Column, position: int, library: str) -> Array:
         if column.labels is None:
             return _codes_of_numbers(column.values, self.categories[position])
+        if library == "pyarrow" and not column.is_text and (column.values < 0).any():
+            raise Unsupported("X has a dictionary column with nulls, which NumPy may misread")
         trained = self.trained_codes[position]
         codes = [trained.get(label, np.nan) for label in column.labels]
         if None not in trained:

@@ -170,7 +170,8 @@ def _lowbias32(keys: HostArray) -> HostArray:
     """The integer hash with which extra trees divide categories at random."""
     keys = (keys ^ (keys >> 16)) * np.uint32(0x7FEB352D)
     keys = (keys ^ (keys >> 15)) * np.uint32(0x846CA68B)
-    return keys ^ (keys >> 16)
+    keys ^= keys >> 16
+    return keys
 
 
 READERS: dict[str, Reader] = {

@@ -32,7 +32,8 @@ class Trees:
             key, value_at = _text(buffer, int(at[0]))
             if key == "tree_param":
                 return
-            if (numbers[at + 8] != numbers[at[0] + 8]).any() and len(key) >= 7:
+            # The last byte of a key's length and its first seven letters identify it.
+            if len(key) >= 7 and (numbers[at + 8] != numbers[at[0] + 8]).any():
                 raise Unsupported("the XGBoost model mixes kinds of trees")
             at = at + (value_at - at[0])
             if buffer[value_at] in _SCALARS:

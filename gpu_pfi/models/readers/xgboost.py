@@ -56,7 +56,9 @@ class _XGBoostEncoding(Encoding):
     def from_columns(self, columns: list[Column], library: str) -> list[Array]:
         labelled = {at: column for at, column in enumerate(columns) if column.labels is not None}
         if any(column.is_text for column in columns):
-            raise Unsupported("X has a column of text or objects")
+            raise Unsupported("X has a column of text, objects or polars.Categorical")
+        if labelled and library == "pyarrow":
+            raise Unsupported("X has a dictionary column")
         if labelled and labelled.keys() != self.trained_codes.keys():
             raise Unsupported("the model holds no categories for X's categorical columns")
         if labelled and 0 <= self.missing < 2**24 and self.missing % 1 == 0:
