@@ -126,7 +126,7 @@ def _read_booster(booster: Any, object_dtype: Any = np.float32) -> Forest:
         return np.where(child < 0, first_leaf[tree] + ~child, first_split[tree] + child)
 
     def with_leaves(values: HostArray, fill: float, dtype: Any) -> HostArray:
-        return np.concatenate([values, np.full(len(leaves), fill, dtype)], dtype=dtype)
+        return np.append(values.astype(dtype), np.full(len(leaves), fill, dtype))
 
     column = _numbers(fields, "split_feature", np.int32)
     threshold = _numbers(fields, "threshold", np.float64)

@@ -168,10 +168,9 @@ def _goes_left(splits: HostArray, n_codes: int) -> HostArray:
 
 def _lowbias32(keys: HostArray) -> HostArray:
     """The integer hash with which extra trees divide categories at random."""
-    keys = (keys ^ (keys >> 16)) * np.uint32(0x7FEB352D)
-    keys = (keys ^ (keys >> 15)) * np.uint32(0x846CA68B)
-    keys ^= keys >> 16
-    return keys
+    mixed = (keys ^ (keys >> 16)) * np.uint32(0x7FEB352D)
+    mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x846CA68B)
+    return np.asarray(mixed ^ (mixed >> 16))
 
 
 READERS: dict[str, Reader] = {
