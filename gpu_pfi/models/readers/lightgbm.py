@@ -123,7 +123,8 @@ def _read_booster(booster: Any, object_dtype: Any = np.float32) -> Forest:
 
     def children(key: str) -> HostArray:
         child = _numbers(fields, key, np.int32)
-        return np.where(child < 0, first_leaf[tree] + ~child, first_split[tree] + child)
+        nodes: HostArray = np.where(child < 0, first_leaf[tree] + ~child, first_split[tree] + child)
+        return nodes
 
     def with_leaves(values: HostArray, fill: float, dtype: Any) -> HostArray:
         return np.append(values.astype(dtype), np.full(len(leaves), fill, dtype))
