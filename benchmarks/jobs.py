@@ -34,7 +34,7 @@ class Case:
     def scorer(self) -> str:
         return SCORERS[self.metric]
 
-    def run(self, **options: Any) -> gpu_pfi.Result:
+    def run(self, **options: Any) -> Any:
         return gpu_pfi.permutation_importance(self.model, self.X, self.y, **self.options | options)
 
     @property

@@ -52,7 +52,7 @@ def forest_mse(work: Workload) -> Row:
 
 
 def forest_exact(work: Workload) -> Row:
-    options = {"metric": "mse", "n_repeats": "exact"}
+    options: dict[str, Any] = {"metric": "mse", "n_repeats": "exact"}
     ours = _time(work.regressor, (work.X, work.y), (work.host_X, to_host(work.y)), **options)
     rival, _, _ = _run_cupy_loop(work, "mse")
 
@@ -121,7 +121,7 @@ JOBS: dict[str, Callable[[Workload], Row]] = {
 def _time(
     model: Any, on_device: tuple[Any, Any], on_host: tuple[Any, Any], **options: Any
 ) -> Timing:
-    run = partial(gpu_pfi.permutation_importance, model, **OPTIONS | options)
+    run: Callable[..., Any] = partial(gpu_pfi.permutation_importance, model, **OPTIONS | options)
     peak_bytes, result = with_peak_bytes(partial(run, *on_device))
     seconds = median_seconds(partial(run, *on_device))
     host_result = run(*on_host)
