@@ -1,0 +1,58 @@
+"""Kernels on CUDA. Only this module imports numba-cuda."""
+
+import importlib
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import config, cuda
+
+from gpu_pfi_kernels.kernel import Array, Kernel, Team, cached_jit
+
+# Numba warns about smaller grids; the surplus blocks return at once.
+MIN_BLOCKS = 128
+
+if not hasattr(np, "row_stack") and not config.ENABLE_CUDASIM:
+    # numba-cuda registers this name, which NumPy 2.5 removed, when it first compiles.
+    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        importlib.import_module("numba.cuda.np.arrayobj")
+    finally:
+        del vars(np)["row_stack"]
+
+
+def _add(array: Array, position: Any, value: Any) -> None:
+    if value != 0:
+        cuda.atomic.add(array, position, value)
+
+
+def _wait() -> None:
+    cuda.syncthreads()
+
+
+_add_atomically = cuda.jit(device=True, forceinline=True)(_add)
+_wait_for_block = cuda.jit(device=True, forceinline=True)(_wait)
+
+
+@cache
+def compiled(kernel: Kernel) -> Any:
+    body = kernel.body
+
+    def run(teams: int, arguments: tuple[Any, ...]) -> None:
+        number, lane = np.int64(cuda.blockIdx.x), np.int64(cuda.threadIdx.x)
+        shared = cuda.shared.array(0, np.int32)
+        if number < teams:
+            lanes = np.int64(cuda.blockDim.x)
+            team = Team(number, teams, lane, lanes, shared, _add_atomically, _wait_for_block)
+            body(team, *arguments)
+
+    return cached_jit(cuda.jit, run, f"{body.__name__}_cuda")
+
+
+def launch(
+    kernel: Kernel, teams: int, shared: int, arguments: tuple[Any, ...], gpu: int, stream: int
+) -> None:
+    """Queue a kernel on a stream of a GPU, with `shared` int32 for each team. It does not wait."""
+    with cuda.gpus[gpu]:
+        shape = max(teams, MIN_BLOCKS), kernel.lanes, cuda.external_stream(stream), 4 * shared
+        compiled(kernel)[shape](teams, arguments)

@@ -1,0 +1,115 @@
+"""How one function becomes both a compiled CPU loop and a CUDA kernel.
+
+A kernel's body takes a `Team`, then arrays and numbers. It shares its items among the teams with
+`range(team.number, n_items, team.size)`, and an item's work among a team's lanes with
+`range(team.lane, size, team.lanes)`. On CUDA a team is a block and a lane is a thread. On the CPU
+there is one team of one lane, so the lane loop is a plain loop that the compiler vectorises; it
+runs without the GIL, and callers run several at once.
+"""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+
+import numba
+from numba.extending import register_jitable
+
+Array: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Team(NamedTuple):
+    number: int
+    size: int
+    """This team's number, and how many teams there are."""
+
+    lane: int
+    lanes: int
+    shared: Array
+    """Fast int32 memory that the team's lanes share."""
+
+    add: Callable[[Array, Any, Any], None]
+    """`add(array, position, value)`, safe when other lanes add at the same position."""
+
+    wait: Callable[[], None]
+    """Returns once every lane of the team has called it."""
+
+
+def portable(function: Function) -> Function:
+    """Mark a function that compiled code may call on either device."""
+    options = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
+    return cast(Function, register_jitable(**options)(function))
+
+
+@cache
+def _source_stamp() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+def cached_jit(jit: Callable[..., Any], function: Any, name: str, **options: Any) -> Any:
+    # The disk cache is named after the function and watches only that function's own file. A name
+    # with a hash of all our files keeps kernels apart, and fresh when a helper changes.
+    function.__name__ = function.__qualname__ = f"{name}_{_source_stamp()}"
+    try:
+        return jit(cache=True, **options)(function)
+    except RuntimeError:  # no folder is writable, so compile in each process
+        return jit(**options)(function)
+
+
+def host_function(function: Function) -> Function:
+    """Compile a function that only the CPU runs."""
+    options = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+    return cast(Function, cached_jit(numba.njit, function, function.__name__, **options))
+
+
+@portable
+def _add_alone(array: Array, position: Any, value: Any) -> None:
+    array[position] += value
+
+
+@portable
+def _wait_for_nobody() -> None:
+    pass
+
+
+class Kernel:
+    """A body, with the lanes that a team of it has on CUDA."""
+
+    def __init__(self, body: Callable[..., None], lanes: int, reorder_sums: bool) -> None:
+        # The disk cache's key holds the body's pickle, which is stable only if it goes by name.
+        body.__qualname__ += ".body"
+        self.body = portable(body)
+        self.lanes = lanes
+        self._reorder_sums = reorder_sums
+
+    @cached_property
+    def on_cpu(self) -> Callable[[Array, tuple[Any, ...]], None]:
+        """The compiled `run(shared, arguments)`."""
+        body = self.body
+
+        def run(shared: Array, arguments: tuple[Any, ...]) -> None:
+            body(Team(0, 1, 0, 1, shared, _add_alone, _wait_for_nobody), *arguments)
+
+        # Only reassociation: the other fast-math flags would change what NaN means.
+        fastmath = {"reassoc"} if self._reorder_sums else False
+        options = {"nogil": True, "fastmath": fastmath, "no_cfunc_wrapper": True, "_nrt": False}
+        compiled = cached_jit(numba.njit, run, f"{body.__name__}_cpu", **options)
+        return cast(Callable[[Array, tuple[Any, ...]], None], compiled)
+
+
+def kernel(lanes: int = 256, reorder_sums: bool = False) -> Callable[[Callable[..., None]], Kernel]:
+    return lambda body: Kernel(body, lanes, reorder_sums)
+
+
+@portable
+def first_thread(team: Team) -> int:
+    """With `all_threads`, for work that is shared among lanes with no regard to teams."""
+    return team.number * team.lanes + team.lane
+
+
+@portable
+def all_threads(team: Team) -> int:
+    return team.size * team.lanes
