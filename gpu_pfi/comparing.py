@@ -1,0 +1,100 @@
+"""Several models, or several subgroups of the rows, side by side."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, Unpack
+
+import numpy as np
+
+from gpu_pfi.arrays import HostArray, to_host
+from gpu_pfi.data import Table, as_table, as_vector
+from gpu_pfi.evaluator import Evaluator
+from gpu_pfi.features import Columns
+from gpu_pfi.metrics.selection import is_several
+from gpu_pfi.options import Keywords
+from gpu_pfi.results import Comparison, Result
+from gpu_pfi.results.comparison import By
+from gpu_pfi.targets import Unscorable, check_length
+
+
+def side_by_side(
+    results: Mapping[Any, Mapping[Hashable, Result]],
+    metric: Any,
+    by: By,
+    skipped: Mapping[Any, str] | None = None,
+) -> Comparison:
+    """From each label's result for each metric."""
+    several = is_several(metric)
+    flat = {
+        (label, name) if several else label: result
+        for label, each in results.items()
+        for name, result in each.items()
+    }
+    return Comparison(flat, skipped or {}, by, per_metric=several)
+
+
+def compare_models(
+    models: Mapping[Any, Any], X: Any, y: Any, **options: Unpack[Keywords]
+) -> Comparison:
+    """Several models on the same rows and shuffles, keyed as in `models`.
+
+    The options are those of `permutation_importance`. With several metrics a key is
+    `(name, metric)`.
+    """
+    if not isinstance(models, Mapping) or not models:
+        raise TypeError('models must be a dict of one or more models, such as {"name": model}.')
+    evaluator = Evaluator(X, y, **options)
+    readings = {name: evaluator.read(model) for name, model in models.items()}
+    results = {name: evaluator.evaluate(readings.pop(name)) for name in models}
+    return side_by_side(results, evaluator.options.metric, "model")
+
+
+def compare_subgroups(
+    model: Any, X: Any, y: Any, by: Any, **options: Unpack[Keywords]
+) -> Comparison:
+    """One model on each subgroup of the rows. Each entry equals a plain call on those rows.
+
+    `by` is a column of X, which stays a feature, or one label for each row. Rows with a missing
+    label form the subgroup None. A subgroup that cannot be scored is listed in `skipped`, with the
+    reason. The options are those of `permutation_importance`.
+    """
+    given = as_table(X)
+    members = _members(by, given)
+    everyone: Keywords = {**options, "n_samples": None}
+    whole = Evaluator(given, y, **everyone)
+    reading, data = whole.read(model), whole.data
+    features = options.get("features")
+    if features is not None:  # it may be an iterator, which has been used up
+        groups = zip(data.names, data.groups, strict=True)
+        features = {name: [data.table.names[at] for at in group] for name, group in groups}
+    results, skipped = {}, {}
+    for label, rows in members.items():
+        try:
+            observed = data.observed.take(rows)
+            own: Keywords = {**options, "seed": whole.options.seed, "features": features}
+            own["sample_weight"] = observed.weights
+            results[label] = Evaluator(data.table.take(rows), observed.y, **own).evaluate(reading)
+        except Unscorable as reason:
+            skipped[label] = str(reason)
+    if not results:
+        raise ValueError(
+            f"No subgroup of `by` can be scored. The first: {next(iter(skipped.values()))}"
+        )
+    return side_by_side(results, whole.options.metric, "subgroup", skipped)
+
+
+def _members(by: Any, table: Table) -> dict[Hashable, HostArray]:
+    import pandas as pd
+
+    columns = Columns(table)
+    if isinstance(by, str | int | np.integer) or columns.is_name(by):
+        labels = to_host(table.column(columns.find(by, "by")))
+    else:
+        labels = to_host(as_vector(by, "by"))
+    check_length(labels, table.n_rows, "by")
+    if labels.size != table.n_rows:
+        raise ValueError(f"by has shape {labels.shape}. Pass a column name, or one label a row.")
+    codes, distinct = pd.factorize(pd.Index(labels.ravel(), tupleize_cols=False), sort=True)
+    names = [*distinct.tolist(), None]
+    codes[codes < 0] = len(distinct)
+    parts = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    return dict(zip(names, parts, strict=False))

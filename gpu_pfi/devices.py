@@ -1,0 +1,153 @@
+"""The two devices: all that differs between NumPy on the CPU and CuPy on a GPU."""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, to_host
+from gpu_pfi_kernels.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Device:
+    """The CPU."""
+
+    @property
+    def name(self) -> str:
+        return "cpu"
+
+    @property
+    def xp(self) -> Any:
+        return np
+
+    def put(self, array: Array, dtype: Any = None) -> Array:
+        """The array on this device, C-contiguous; itself if it is so already."""
+        return np.ascontiguousarray(to_host(array), dtype)
+
+    def lanes(self, kernel: Kernel) -> int:
+        return 1
+
+    def teams(self, kernel: Kernel, n_items: int) -> int:
+        """How many teams share `n_items` items."""
+        return 1
+
+    def run(self, kernel: Kernel, n_items: int, *arguments: Any, shared: int = 0) -> None:
+        """Run a kernel. `shared` is the length of each team's shared memory."""
+        kernel.on_cpu(np.empty(shared, np.int32), arguments)
+
+    def run_threads(self, kernel: Kernel, n_threads: int, *arguments: Any) -> None:
+        """Run a kernel that shares its work among lanes with no regard to teams."""
+        self.run(kernel, math.ceil(n_threads / self.lanes(kernel)), *arguments)
+
+    def sort_rows(self, values: Array) -> Array:
+        """Each row sorted. It may reuse `values`."""
+        values.sort(axis=1)
+        return values
+
+    def free_memory(self) -> int:
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Held by the calling thread while it works on this device."""
+        yield
+
+    @contextmanager
+    def side_by_side(self) -> Iterator[None]:
+        """Held by a worker thread for one task, which is complete when the block ends."""
+        yield
+
+    def wait(self) -> None:
+        """Return once this thread's queued work is done."""
+
+
+@dataclass(frozen=True)
+class Gpu(Device):
+    index: int
+
+    MAX_TEAMS = 4096
+    """Enough blocks to fill the largest cards several times over."""
+
+    @property
+    def name(self) -> str:
+        return f"cuda:{self.index}"
+
+    @property
+    def xp(self) -> Any:
+        import cupy
+
+        return cupy
+
+    def put(self, array: Array, dtype: Any = None) -> Array:
+        return self.xp.ascontiguousarray(self.xp.asarray(array), dtype)
+
+    def lanes(self, kernel: Kernel) -> int:
+        return kernel.lanes
+
+    def teams(self, kernel: Kernel, n_items: int) -> int:
+        return max(1, min(n_items, self.MAX_TEAMS))
+
+    def run(self, kernel: Kernel, n_items: int, *arguments: Any, shared: int = 0) -> None:
+        from gpu_pfi_kernels import cuda
+
+        stream = self.xp.cuda.get_current_stream().ptr
+        cuda.launch(kernel, self.teams(kernel, n_items), shared, arguments, self.index, stream)
+
+    def sort_rows(self, values: Array) -> Array:
+        xp = self.xp
+        if values.dtype != np.float32:
+            return xp.sort(values, axis=1)
+        # CuPy sorts one dimension by radix and two by comparison. Keys that hold the row number
+        # above the value's bits, flipped into the order of the values, need one radix sort.
+        bits = values.view(np.uint32)
+        sign = np.uint32(1 << 31)
+        keys = xp.empty((*values.shape, 2), np.uint32)
+        keys[..., 0] = bits ^ ((values.view(np.int32) >> 31).view(np.uint32) | sign)
+        keys[..., 1] = xp.arange(len(values), dtype=np.uint32)[:, None]
+        keys.reshape(-1).view(np.uint64).sort()
+        bits = keys[..., 0]
+        return (bits ^ (((~bits).view(np.int32) >> 31).view(np.uint32) | sign)).view(np.float32)
+
+    def free_memory(self) -> int:
+        free, _ = self.xp.cuda.Device(self.index).mem_info
+        return int(free + self.xp.get_default_memory_pool().free_bytes())
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with self.xp.cuda.Device(self.index):
+            yield
+
+    @contextmanager
+    def side_by_side(self) -> Iterator[None]:
+        # A stream for each thread lets one task's copies overlap another's kernels.
+        with self.active(), self.xp.cuda.Stream.ptds:
+            try:
+                yield
+            finally:
+                self.wait()
+
+    def wait(self) -> None:
+        self.xp.cuda.get_current_stream().synchronize()
+
+
+class Workspace(threading.local):
+    """Buffers that each thread reuses from tile to tile: fresh pages cost more than their use."""
+
+    def __init__(self, device: Device) -> None:
+        self._xp = device.xp
+        self._buffers: dict[str, Array] = {}
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Uninitialised, and valid until this thread asks for the name again."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers.pop(name, None)
+            self._buffers[name] = self._xp.empty(size, np.uint8)
+        return self._buffers[name][:size].view(dtype).reshape(shape)

@@ -1,0 +1,128 @@
+"""What an engine is, to the code that runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray, namespace, to_host
+from gpu_pfi.data import Table
+from gpu_pfi.devices import Device, Workspace
+from gpu_pfi.donors import Distinct, Donors, Variants
+from gpu_pfi.models import Output
+
+Predictions: TypeAlias = dict[Output, Array]
+"""Arrays of shape (variants, outputs, rows) on the device, valid until the thread's next tile."""
+
+Predict: TypeAlias = Callable[[slice, Array], Predictions]
+"""From some rows, and their donors as a `Draw` gives them."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What an engine is asked for, apart from the model."""
+
+    table: Table
+    groups: Sequence[HostArray]
+    """Each feature's columns in the table."""
+
+    names: Sequence[Any]
+    """Each feature's name, for errors."""
+
+    outputs: frozenset[Output]
+    width: int
+    """The most values that the model predicts for a row."""
+
+    device: Device
+    memory: int
+    n_jobs: int
+
+
+class Tile(NamedTuple):
+    """How many variants and rows are predicted at once."""
+
+    variants: int
+    rows: int
+
+
+class Engine(ABC):
+    name: str
+
+    used: HostArray
+    """The features that can change a prediction. The others are never run."""
+
+    batch: int
+    """How many (variant, row) pairs to work on at once."""
+
+    held = 0
+    """The bytes that it keeps for the whole run."""
+
+    good_rows = 1
+    """Below this many rows, a tile had better lose variants."""
+
+    whole_rows = False
+    """Whether a tile must hold all rows."""
+
+    most_pairs: int
+    """The most (row, donor) pairs that "exact" may take for features with many distinct values."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.device = job, job.device
+        self.workspace = Workspace(job.device)
+
+    @abstractmethod
+    def best_tile(self, n_variants: int, donors: Donors) -> Tile: ...
+
+    @abstractmethod
+    def tile_bytes(self, tile: Tile, donors: Donors) -> int:
+        """The working memory of one thread."""
+
+    @abstractmethod
+    def threads(self, n_predictions: int) -> int:
+        """How many threads should share so many (variant, row) pairs; 0 is the caller's own."""
+
+    @abstractmethod
+    def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
+        """Prepare for these variants. Threads share the function that this returns."""
+
+    def halve(self, batch: int) -> None:
+        """Go on with half of this batch, and let go of the buffers for the whole."""
+        self.batch, self.workspace = batch // 2, Workspace(self.device)
+
+    def running(self) -> AbstractContextManager[object]:
+        """Held around all tiles. It may raise, at its end, for faults that the tiles only noted."""
+        return nullcontext()
+
+    def distinct(self, feature: int) -> Distinct:
+        table, columns = self.job.table, self.job.groups[feature]
+        return distinct_codes(lambda: table.codes(columns, slice(0, table.n_rows)))
+
+    def few_values(self, feature: int) -> bool:
+        """Whether the model itself bounds the feature's distinct values, however many the rows."""
+        return False
+
+
+def distinct_codes(make_codes: Callable[[], Array]) -> Distinct:
+    """From codes that run from 0 with no gaps. They are made again if needed, not kept."""
+    codes = make_codes()
+    _, rows, counts = namespace(codes).unique(codes, return_index=True, return_counts=True)
+    return Distinct(to_host(rows), to_host(counts), make_codes)
+
+
+def spread(n_rows: int, count: int) -> HostArray:
+    """At most `count` rows, evenly spaced from the first to the last."""
+    return np.linspace(0, n_rows - 1, min(count, n_rows)).astype(np.int64)
+
+
+def agree(first: HostArray, second: HostArray, precision: Any = None) -> bool:
+    """Whether two predictions of the same rows differ by no more than a model's rounding."""
+    if first.shape != second.shape or first.dtype.kind != "f":
+        return bool(np.array_equal(first, second))
+    epsilon = max(np.finfo(kind).eps for kind in (first.dtype, second.dtype, precision or float))
+    # Rounding grows with the terms of a sum, which may be far larger than its result.
+    with np.errstate(invalid="ignore"):
+        tolerance = epsilon**0.55 * np.ptp(first) + 256 * epsilon * np.abs(first).max()
+        return bool((np.abs(first - second) <= tolerance).all())

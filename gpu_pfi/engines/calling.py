@@ -1,0 +1,190 @@
+"""How an opaque model may be called: on which batches, and from how many threads or processes."""
+
+import math
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import HostArray, to_host
+from gpu_pfi.data import Table
+from gpu_pfi.engines.base import Predictions, agree, spread
+from gpu_pfi.models import Model, Output
+
+WORTH_THREADS = 0.02
+WORTH_PROCESSES = 0.1
+STARTING_PROCESSES = 1.0
+"""In seconds. Processes start once calls that could have used them have taken as long as that."""
+
+PIPE_SECONDS_PER_BYTE = 4e-9
+LARGEST_SENT_MODEL = 1 << 25
+
+
+class Caller:
+    """Tries a model on a few rows, then calls it in the fastest way that is still right."""
+
+    _seconds_without_processes = 0.0
+
+    def __init__(self, model: Model, table: Table, outputs: frozenset[Output], n_jobs: int) -> None:
+        self._model, self._table, self._outputs, self._n_jobs = model, table, outputs, n_jobs
+        self._call: Callable[[Any], Predictions] = partial(model.predict, outputs=outputs)
+        self._seconds_per_row, self._cores, self._threads = 0.0, 1.0, -1
+        self._rows = spread(table.n_rows, 128 if model.rowwise else 1024)
+        self.independent = True
+        """Whether a row's prediction is the same whatever other rows come with it."""
+        if model.rowwise and table.gpu_index is not None:
+            return
+        with model.predicting():
+            try:
+                self._expected = self._timed(self._rows)
+                self.independent = model.rowwise or self._is_independent()
+            except Exception:
+                # Some models take only X's own number of rows. Any other error will come again.
+                self.independent = model.rowwise
+
+    @property
+    def rows_in_a_second(self) -> int:
+        """A power of four, so that timing noise seldom changes the batches."""
+        if self._table.gpu_index is not None or not self._seconds_per_row:
+            return 1 << 30
+        return int(4 ** max(4, math.floor(-math.log(self._seconds_per_row, 4))))
+
+    def predict(self, X: Any, copies: int) -> Predictions:
+        """Shaped (copies, outputs, rows), on whichever side the model leaves them."""
+        made = self._call(X)
+        return {
+            output: made[output].reshape(copies, -1, made[output].shape[1]).transpose(0, 2, 1)
+            for output in self._outputs
+        }
+
+    def _sample(self, rows: HostArray, copies: int = 1) -> Predictions:
+        with self._table.stack(rows, copies).swapped([]) as X:
+            return {output: to_host(values).copy() for output, values in self._call(X).items()}
+
+    def _timed(self, rows: HostArray, copies: int = 1) -> Predictions:
+        wall, cpu = time.perf_counter(), time.process_time()
+        predictions = self._sample(rows, copies)
+        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        if not 0 < self._seconds_per_row < wall / len(rows):
+            self._seconds_per_row, self._cores = wall / len(rows), cpu / wall
+        return predictions
+
+    def _is_independent(self) -> bool:
+        """Other company, another order and repeated rows must all leave a prediction as it was."""
+        every = np.arange(len(self._rows))
+        trials = (every[::2][::-1], 1), (every[1::2], 1), (every[[0, 0, -1]], 2)
+        return all(
+            self._matches(self._timed(self._rows[some], copies), np.tile(some, copies))
+            for some, copies in trials
+        )
+
+    def _matches(self, predictions: Predictions, at: HostArray) -> bool:
+        # All expected rows take part, as the tolerance comes from their range.
+        return all(
+            agree(np.concatenate([whole, whole[at]]), np.concatenate([whole, predictions[output]]))
+            for output, whole in self._expected.items()
+        )
+
+    def threads(self, n_predictions: int) -> int:
+        if self._threads < 0:
+            seconds = n_predictions * self._seconds_per_row
+            if self._table.gpu_index is not None:
+                self._threads = 0
+            elif self._model.thread_safe:  # even one thread lets Ctrl-C through a long call
+                self._threads = self._n_jobs if seconds > WORTH_THREADS else 0
+            else:
+                self._threads = self._n_jobs if self._move_to_processes(seconds) else 0
+        return self._threads
+
+    def _move_to_processes(self, seconds: float) -> bool:
+        """Threads may not share an unknown model, but processes can each have a copy."""
+        slow = self._seconds_per_row > PIPE_SECONDS_PER_BYTE * self._table.row_bytes
+        single = self._cores < 1.3 and self._model.gpu_index is None
+        if not (self._n_jobs > 1 and slow and single and seconds > WORTH_PROCESSES):
+            return False
+        Caller._seconds_without_processes += seconds
+        if Caller._seconds_without_processes < STARTING_PROCESSES or not self.independent:
+            return False
+        from joblib.externals.loky.backend.reduction import dumps
+
+        local = self._call
+        # A model may not pickle, or may lean on state that another process does not have.
+        with suppress(Exception):
+            pickled = bytes(dumps(self._model))
+            if len(pickled) < LARGEST_SENT_MODEL:
+                send = partial(_processes(self._n_jobs).submit, _predict, pickled, self._outputs)
+                self._call = lambda X: send(X).result()
+                if self._matches(self._sample(self._rows), np.arange(len(self._rows))):
+                    return True
+        self._call = local
+        return False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as held:
+            held.enter_context(self._model.predicting())
+            if self._threads > 1 and self._model.thread_safe:
+                held.enter_context(_ONE_BLAS_THREAD.held())
+                shared, limit = self._call, _thread_pools().limit
+
+                def call_alone(X: Any) -> Predictions:
+                    with limit(limits=1, user_api="openmp"):  # this setting is the thread's own
+                        return shared(X)
+
+                self._call = call_alone
+                held.callback(setattr, self, "_call", shared)
+            yield
+
+
+class _BlasLimit:
+    """Threads that each start BLAS threads of their own get in each other's way. The setting is
+    the whole process's, so the last of several runs to end restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._runs, self._limit = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._runs:
+                self._limit.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
+            self._runs += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._runs -= 1
+                if not self._runs:
+                    self._limit.close()
+
+
+_ONE_BLAS_THREAD = _BlasLimit()
+
+
+@cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+@lru_cache(1)
+def _processes(count: int) -> Any:
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    alone = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+    return ProcessPoolExecutor(count, timeout=60, env=alone)
+
+
+_load: Callable[[bytes], Model] = lru_cache(1)(pickle.loads)
+
+
+def _predict(pickled: bytes, outputs: frozenset[Output], X: Any) -> Predictions:
+    model = _load(pickled)
+    with model.predicting():
+        return model.predict(X, outputs)

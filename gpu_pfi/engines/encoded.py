@@ -1,0 +1,117 @@
+"""The numbers that a fast engine works on, kept whole if they fit and made on demand if not."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, beside, namespace, on_gpu, to_host
+from gpu_pfi.data import Rows
+from gpu_pfi.devices import Gpu, Workspace
+from gpu_pfi.engines.base import Job
+from gpu_pfi.workers import blocks, in_order
+
+
+class Encoded:
+    """`encode` turns rows of the user's container into floats, and `store` writes those, on the
+    device, to an array of `dtype`."""
+
+    def __init__(
+        self,
+        job: Job,
+        encode: Callable[[Any], Array],
+        row_bytes: int,
+        dtype: Any = None,
+        store: Callable[[Array, Array], None] | None = None,
+    ) -> None:
+        """`row_bytes` is what `encode` needs for a row. With no `store`, floats are kept as they are."""
+        self._job, self._encode, self._store = job, encode, store or _copy
+        self._workspace = Workspace(job.device)
+        table, device = job.table, job.device
+        gpu = isinstance(device, Gpu)
+        self._threads = 0 if gpu or job.n_jobs == 1 else job.n_jobs
+        row_bytes += table.row_bytes
+        room = min(job.memory // (8 * max(self._threads, 4 * gpu, 1)), 1 << (31 if gpu else 25))
+        self._piece = max(1, room // row_bytes)
+        self._piece_row_bytes = row_bytes
+
+        # Few rows are encoded in one call, which for a frame costs more than the rows do.
+        first = slice(0, table.n_rows if table.n_rows <= self._piece else min(self._piece, 16))
+        rows = table.view(first)
+        values = encode(rows)
+        self.dtype, self.width = np.dtype(dtype or values.dtype), values.shape[1]
+        size = table.n_rows * self.width * self.dtype.itemsize
+        self.whole: Array | None = None
+        self.held = 0
+        if not store and _is_same(values, rows) and on_gpu(values) == gpu:
+            self.whole = table.view(slice(0, table.n_rows))
+            if first.stop < table.n_rows:  # encoding is also what refuses bad values
+                self._each(lambda part: encode(table.view(part)), table.n_rows, self._piece)
+        elif size <= job.memory // 3:
+            whole = self.whole = device.xp.empty((table.n_rows, self.width), self.dtype)
+            self.held = size
+            if first.stop < table.n_rows:
+                self._each(lambda part: self._fill(part, whole[part]), table.n_rows, self._piece)
+            else:
+                share = max(math.ceil(len(whole) / job.n_jobs), 100_000 // max(self.width, 1))
+                share = len(whole) if gpu else share
+                self._each(
+                    lambda part: self._store(device.put(values[part]), whole[part]),
+                    len(whole),
+                    share,
+                )
+
+    def tile_bytes(self, n_rows: int, n_donors: int) -> int:
+        if self.whole is not None:
+            return 0
+        count = n_rows + n_donors
+        kept = count * (self.width * self.dtype.itemsize + 16)
+        return int(kept + min(count, self._piece) * self._piece_row_bytes)
+
+    def around(self, rows: slice, donors: Array) -> tuple[Array, int, Array]:
+        """An array that holds these rows and their donors, where the rows start in it, and where
+        the donors are."""
+        if self.whole is not None:
+            return self.whole, rows.start, donors
+        n_rows, xp = rows.stop - rows.start, self._job.device.xp
+        wanted = np.concatenate([np.arange(rows.start, rows.stop), to_host(donors).ravel()])
+        values = self._workspace.array("values", (len(wanted), self.width), self.dtype)
+        for part in blocks(len(wanted), self._piece):
+            self._fill(wanted[part], values[part])
+        return values, 0, xp.arange(n_rows, len(wanted), dtype=np.int64).reshape(donors.shape)
+
+    def pieces(self) -> Iterator[tuple[slice, Array]]:
+        """All rows in order. A piece is valid until the next."""
+        if self.whole is not None:
+            yield slice(0, len(self.whole)), self.whole
+            return
+        for part in blocks(self._job.table.n_rows, self._piece):
+            values = self._workspace.array(
+                "values", (part.stop - part.start, self.width), self.dtype
+            )
+            self._fill(part, values)
+            yield part, values
+
+    def _fill(self, rows: Rows, out: Array) -> None:
+        self._store(self._job.device.put(self._encode(self._job.table.view(rows))), out)
+
+    def _each(self, work: Callable[[slice], object], n_rows: int, size: int) -> None:
+        threads = self._threads if size < n_rows else 0
+        for _ in in_order(work, blocks(n_rows, size), self._job.device, threads):
+            pass
+
+
+def _copy(values: Array, out: Array) -> None:
+    out[...] = beside(values, out)
+
+
+def _is_same(values: Array, rows: Any) -> bool:
+    """Whether encoding left a C-contiguous array as it was."""
+    xp = namespace(values)
+    return bool(
+        isinstance(rows, xp.ndarray)
+        and (values.shape, values.dtype, values.strides) == (rows.shape, rows.dtype, rows.strides)
+        and rows.flags.c_contiguous
+        and xp.may_share_memory(values, rows)
+    )

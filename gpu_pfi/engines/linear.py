@@ -1,0 +1,119 @@
+"""The linear engine: a margin moves by `weight * (donor's value - own value)`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray, is_instance, to_host
+from gpu_pfi.donors import BASELINE, Variants
+from gpu_pfi.engines.base import Job, spread
+from gpu_pfi.engines.encoded import Encoded
+from gpu_pfi.engines.margins import Fill, MarginEngine
+from gpu_pfi.models.forms import Linear
+from gpu_pfi.models.pipelines import Split
+from gpu_pfi_kernels.linear import ROWS, Terms, shift_margins
+
+
+class LinearEngine(MarginEngine):
+    name = "linear"
+    good_rows = ROWS
+
+    def __init__(self, job: Job, form: Linear, split: Split | None) -> None:
+        super().__init__(job, form, split)
+        matters = form.weights.any(axis=1)
+        self._columns = [group[matters[group]] for group in self.groups]
+        self.used = np.flatnonzero([len(columns) for columns in self._columns])
+        self._weights = form.weights
+        encode, row_bytes = self.encoder(np.arange(len(form.weights)))
+        few_features = len(form.weights) > 4 * (len(self.used) + 1) * self.n_outputs
+        if few_features and job.table.gpu_index is None:
+            encode, row_bytes = self._summing_encoder(form, encode, row_bytes)
+        self.encoded = Encoded(job, encode, row_bytes)
+        self.held = self.encoded.held
+
+        self.rounder = 0.0
+        if job.outputs != {"value"}:  # ties matter only to classes
+            self.rounder = self._choose_rounder()
+        self._starts = np.cumsum([0, *map(len, self._columns)])
+        put = self.device.put
+        self._terms = Terms(
+            put(self._weights.T),
+            put(form.base),
+            put(np.concatenate(self._columns), np.int32),
+            None,
+            0,
+        )
+
+    def _summing_encoder(self, form: Linear, encode: Any, row_bytes: int) -> tuple[Any, int]:
+        """For many columns in few features, as from a text vectoriser: a row is stored as the
+        part of each margin that each set of columns gives, and sparse rows stay sparse."""
+        from scipy import sparse
+
+        member = np.zeros((len(form.weights), len(self._columns)), bool)
+        for feature, columns in enumerate(self._columns):
+            member[columns, feature] = True
+        # Features may overlap, so columns are pooled only if they belong to the same ones.
+        _, first, pool = np.unique(member, axis=0, return_index=True, return_inverse=True)
+        n_outputs = self.n_outputs
+        if len(first) * n_outputs >= len(form.weights):
+            return encode, row_bytes
+        places = pool.reshape(-1, 1) * n_outputs + np.arange(n_outputs)
+        starts = np.arange(len(form.weights) + 1) * n_outputs
+        pooling = sparse.csr_array((form.weights.ravel(), places.ravel(), starts))
+        self._weights = np.tile(np.eye(n_outputs), (len(first), 1))
+        self._columns = [np.flatnonzero(np.repeat(pools, n_outputs)) for pools in member[first].T]
+        transform = self._transform or (lambda rows: rows)
+
+        def summed(rows: Any) -> Array:
+            rows = transform(rows)
+            if is_instance(rows, "scipy.sparse", "spmatrix", "sparray"):
+                form.encode(rows, np.empty(0, np.int64))  # for its refusals
+                return (sparse.csr_array(rows).astype(np.float64) @ pooling).toarray()
+            return form.encode(rows, np.arange(len(form.weights))) @ pooling
+
+        return summed, row_bytes
+
+    def _choose_rounder(self) -> float:
+        rows = self.device.put(spread(self.job.table.n_rows, 256))[None]
+        values, _, at = self.encoded.around(slice(0, 0), rows)
+        largest = to_host(abs(values[at[0]]).max(axis=0))
+        bound = float((largest @ np.abs(self._weights)).max())
+        # Sums are exact up to 64 times the largest seen here, and merely accurate beyond.
+        return 1.5 * 2.0 ** (math.ceil(math.log2(bound)) + 7) if bound else 0.0
+
+    def nanoseconds(self, n_predictions: int) -> float:
+        return 2 * n_predictions * self.n_outputs
+
+    def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
+        real = variants.feature != BASELINE
+        start, end = (
+            self._starts[variants.feature] * real,
+            self._starts[variants.feature + 1] * real,
+        )
+        table = self.device.put(np.stack([start, end, sources], axis=1), np.int32)
+        terms = self._terms._replace(variants=table, rounder=self.rounder)
+
+        def fill(values: Array, first_row: int, donors: Array, margins: Array) -> None:
+            n_blocks = math.ceil(margins.shape[2] / ROWS)
+            shape = self.device.teams(shift_margins, n_blocks), 2, ROWS
+            memory = self.workspace.array("memory", shape, np.float64)
+            self.device.run(
+                shift_margins, n_blocks, terms, values, first_row, donors, memory, margins
+            )
+
+        return fill
+
+    def contribution(self, feature: int | None) -> Array:
+        """float64 (outputs, rows): a feature's part of the margins, or with None the margins."""
+        xp = self.device.xp
+        columns = slice(None) if feature is None else self._columns[feature]
+        weights = self.device.put(self._weights[columns].T)
+        chosen = columns if feature is None else self.device.put(columns)
+        parts = xp.empty((self.n_outputs, self.job.table.n_rows))
+        step = max(1, self.job.memory // (64 * weights.shape[1]))
+        for rows, values in self.encoded.pieces():
+            for start in range(0, len(values), step):
+                block = values[start : start + step][:, chosen]
+                parts[:, rows][:, start : start + step] = weights @ block.T.astype(np.float64)
+        return parts + self._terms.base[:, None] if feature is None else parts

@@ -1,0 +1,129 @@
+"""What the forest and linear engines share: both make margins, from encoded rows."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray, namespace
+from gpu_pfi.devices import Gpu
+from gpu_pfi.donors import Donors, Variants
+from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile
+from gpu_pfi.engines.encoded import Encoded
+from gpu_pfi.models import Output
+from gpu_pfi.models.forms import Forest, Head, Linear
+from gpu_pfi.models.pipelines import Split
+
+Fill = Callable[[Array, int, Array, Array], None]
+"""`fill(encoded rows, first row, donors, margins)`."""
+
+STREAMING_THREADS = 4
+
+
+class MarginEngine(Engine):
+    encoded: Encoded
+    most_pairs = 1_000_000_000
+
+    def __init__(self, job: Job, form: Forest | Linear, split: Split | None) -> None:
+        super().__init__(job)
+        self.head, self.n_outputs = form.head, len(form.base)
+        self._form, self._transform = form, split.transform if split else None
+        self._gpu = isinstance(job.device, Gpu)
+        # On the CPU a tile stays in the cache from the kernel to the metric.
+        self.batch = max(1, (1 << (30 if self._gpu else 19)) // self.n_outputs)
+        self.groups = job.groups if split is None else transformed_groups(job.groups, split)
+        """Each feature's columns in what the last step of the model is given."""
+        self._transformed_bytes = 24 * len(split.sources) if split and split.transform else 0
+
+    def encoder(self, columns: HostArray) -> tuple[Callable[[Any], Array], int]:
+        """What encodes raw rows, and the bytes that it needs for each."""
+        transform, encode = self._transform or (lambda rows: rows), self._form.encode
+        row_bytes = self._transformed_bytes + 16 * len(columns)
+        return lambda rows: encode(transform(rows), columns), row_bytes
+
+    def best_tile(self, n_variants: int, donors: Donors) -> Tile:
+        good = min(self.good_rows, self.batch)
+        n_variants = min(n_variants, max(16 * self.batch // good, 1))
+        rows = max(self.batch // n_variants // good, 1) * good
+        if not self._gpu:  # several tiles for each thread, so that they end together
+            rows = min(rows, math.ceil(donors.n_rows / (4 * self.job.n_jobs * good)) * good)
+            rows = rows if self.threads(n_variants * donors.n_rows) else self.batch // n_variants
+        return Tile(n_variants, min(max(rows, good), donors.n_rows))
+
+    def tile_bytes(self, tile: Tile, donors: Donors) -> int:
+        n_donors = donors.n_sources(tile.variants) * tile.rows or tile.variants
+        each = np.dtype(self.head.dtype).itemsize * (self.n_outputs * len(self.job.outputs) + 1)
+        labels = 16 * ("label" in self.job.outputs)
+        made = tile.variants * tile.rows * (each + labels)
+        return made + 8 * n_donors + self.encoded.tile_bytes(tile.rows, n_donors)
+
+    def threads(self, n_predictions: int) -> int:
+        if self._gpu:
+            on_host = self.encoded.whole is None and self.job.table.gpu_index is None
+            return min(STREAMING_THREADS, self.job.n_jobs) if on_host else 0
+        worth_sharing = self.job.n_jobs > 1 and self.nanoseconds(n_predictions) > 3e6
+        return self.job.n_jobs if worth_sharing else 0
+
+    @abstractmethod
+    def nanoseconds(self, n_predictions: int) -> float:
+        """A rough time on one core."""
+
+    @abstractmethod
+    def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill: ...
+
+    def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
+        margins = self.margins(variants, sources, exact)
+        return lambda rows, donors: outputs_of(margins(rows, donors), self.head, self.job.outputs)
+
+    def margins(
+        self, variants: Variants, sources: HostArray, exact: bool
+    ) -> Callable[[slice, Array], Array]:
+        fill = self.filler(variants, sources, exact)
+
+        def make(rows: slice, donors: Array) -> Array:
+            shape = len(variants), self.n_outputs, rows.stop - rows.start
+            margins = self.workspace.array("margins", shape, self.head.dtype)
+            fill(*self.encoded.around(rows, donors), margins)
+            return margins
+
+        return make
+
+
+def transformed_groups(groups: Any, split: Split) -> list[HostArray]:
+    order = np.argsort(split.sources, kind="stable")
+    n_raw = 1 + max(int(group.max()) for group in groups)
+    edges = np.searchsorted(split.sources[order], np.arange(n_raw + 1))
+    return [np.sort(np.concatenate([order[edges[c] : edges[c + 1]] for c in g])) for g in groups]
+
+
+def outputs_of(margins: Array, head: Head, outputs: frozenset[Output]) -> Predictions:
+    """The predictions that margins stand for. The margins are used up."""
+    made: Predictions = {}
+    label_from_link = "label" in outputs and head.label_rule == "probability"
+    if "label" in outputs and not label_from_link:
+        made["label"] = _labels(margins, 0.0, head.second_class_at_zero)
+    linked = outputs & {"value", "probability"}
+    if "decision" in outputs:
+        made["decision"] = margins.copy() if linked or label_from_link else margins
+    if linked or label_from_link:
+        values = head.link(margins)
+        made.update(dict.fromkeys(linked, values))
+        if label_from_link:
+            made["label"] = _labels(values, 0.5, head.second_class_at_zero)
+    return made
+
+
+def _labels(scores: Array, threshold: float, second_class_at_threshold: bool) -> Array:
+    if scores.shape[1] == 1:
+        second = scores >= threshold if second_class_at_threshold else scores > threshold
+        return second.astype(np.int32)
+    xp = namespace(scores)
+    # One class at a time: NumPy's argmax over a middle axis copies the array and is slower.
+    best, labels = scores[:, :1].copy(), xp.zeros(scores[:, :1].shape, np.int32)
+    for position in range(1, scores.shape[1]):
+        rival = scores[:, position : position + 1]
+        xp.maximum(labels, (rival > best) * np.int32(position), out=labels)
+        xp.maximum(best, rival, out=best)
+    return labels

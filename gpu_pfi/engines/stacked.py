@@ -1,0 +1,223 @@
+"""The stacked engine: any model, called on several shuffled copies of the rows at once."""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray, to_host
+from gpu_pfi.data import Stack, Swap, Table
+from gpu_pfi.donors import BASELINE, Donors, Variants
+from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile
+from gpu_pfi.engines.calling import Caller
+from gpu_pfi.models import Model
+from gpu_pfi.workers import blocks
+
+STACK_ROWS = {"host": 1 << 14, "gpu": 1 << 20}
+STACK_BYTES = {"host": 1 << 24, "gpu": 1 << 29}
+SAMPLED_ROWS = 256
+"""Looked at to tell whether a feature has few values."""
+
+
+class _Kept(threading.local):
+    """A thread's last stack and baseline, each with the rows that it is for."""
+
+    stack: tuple[Any, Stack] | None = None
+    baseline: tuple[slice, Predictions] | None = None
+
+
+class StackedEngine(Engine):
+    """`table` and `groups` are what the model is given: the job's own, or a pipeline's after its
+    column-wise steps."""
+
+    name = "stacked"
+    most_pairs = 25_000_000
+
+    def __init__(self, job: Job, model: Model, table: Table, groups: Sequence[HostArray]) -> None:
+        super().__init__(job)
+        self._table, self._groups, self._kept = table, groups, _Kept()
+        self._on_host = table.gpu_index is None
+        self.used = np.flatnonzero([len(group) for group in groups])
+        self.held = 0 if table is job.table else table.n_rows * table.row_bytes
+        self._caller = Caller(model, table, job.outputs, job.n_jobs)
+        self.whole_rows = not self._caller.independent
+        self._writes_to_input = self.whole_rows
+        self._unchecked = not model.rowwise
+
+        side = "host" if self._on_host else "gpu"
+        by_size = max(STACK_BYTES[side] // max(table.row_bytes, 1), 256)
+        self.batch = min(STACK_ROWS[side], by_size, self._caller.rows_in_a_second)
+        self.good_rows = min(self.batch, 1024)
+        self._not_finite: list[tuple[Variants, Array]] = []
+        self._codes = lru_cache(2 * job.n_jobs)(self._codes_if_few)
+
+    def best_tile(self, n_variants: int, donors: Donors) -> Tile:
+        n_blocks = 1 if self.whole_rows else math.ceil(donors.n_rows / self.batch)
+        rows = math.ceil(donors.n_rows / n_blocks)
+        # A new stack costs as much as a cheap model's call, so a tile makes several calls.
+        calls = 1 if self._caller.rows_in_a_second < 8 * self.batch else 4
+        wanted = max(calls * self._copies(rows), min(donors.n_repeats, 64), 8 * donors.exact)
+        threads = self.threads(n_variants * donors.n_rows)
+        shared = math.ceil(n_variants * n_blocks / (4 * threads)) if threads else n_variants
+        return Tile(min(wanted, max(shared, donors.n_repeats), n_variants), rows)
+
+    def _copies(self, n_rows: int) -> int:
+        return 1 if self.whole_rows else max(1, self.batch // n_rows)
+
+    def tile_bytes(self, tile: Tile, donors: Donors) -> int:
+        stacked = min(self._copies(tile.rows), tile.variants) * tile.rows
+        made = tile.variants * tile.rows * 8 * (2 * self.job.width * len(self.job.outputs) + 5)
+        # The stack, a second for comparing or for changed rows, and the model's own copy.
+        return 3 * stacked * self._table.row_bytes + made + 3 * donors.n_rows * self._on_host
+
+    def threads(self, n_predictions: int) -> int:
+        return self._caller.threads(n_predictions)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._caller.running():
+            yield
+        self._refuse_not_finite()
+
+    def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
+        runs, source = variants.runs(), sources.tolist()
+
+        def predict(rows: slice, donors: Array) -> Predictions:
+            n_rows, xp = rows.stop - rows.start, self.device.xp
+            donors = to_host(donors) if self._on_host else donors
+            if donors.shape[1] != n_rows:
+                donors = (np if self._on_host else xp).broadcast_to(donors, (len(donors), n_rows))
+            made: Predictions = {}
+
+            def keep(at: slice, predictions: Predictions) -> None:
+                for output, values in predictions.items():
+                    if output not in made:
+                        shape = len(variants), *values.shape[1:]
+                        made[output] = self.workspace.array(output, shape, values.dtype)
+                    made[output][at] = self.device.put(values) if self._moved(values) else values
+
+            plain: list[int] = []
+            for feature, at in runs:
+                if feature == BASELINE:
+                    keep(at, self._baseline(rows))
+                elif not exact and (codes := self._codes(feature)) is not None:
+                    keep(at, self._predict_changes(feature, codes, rows, donors[sources[at]]))
+                else:
+                    plain += range(at.start, at.stop)
+            for chunk in self._chunks(plain, n_rows):
+                swaps = [
+                    Swap(part, self._groups[variants.feature[v]], donors[source[v]])
+                    for v, part in zip(chunk, blocks(len(chunk) * n_rows, n_rows), strict=True)
+                ]
+                predictions = self._predict_stack(rows, len(chunk), swaps)
+                if chunk[-1] - chunk[0] < len(chunk):
+                    keep(slice(chunk[0], chunk[-1] + 1), predictions)
+                    continue
+                for copy, v in enumerate(chunk):
+                    keep(slice(v, v + 1), {k: p[copy : copy + 1] for k, p in predictions.items()})
+            self._note_not_finite(variants, made)
+            return made
+
+        return predict
+
+    def _moved(self, values: Array) -> bool:
+        return not isinstance(values, self.device.xp.ndarray)
+
+    def _chunks(self, variants: list[int], n_rows: int) -> list[list[int]]:
+        """Calls of equal size where possible, so that one stack serves them all."""
+        most = self._copies(n_rows)
+        fitting = (size for size in range(most, most // 2, -1) if len(variants) % size == 0)
+        return [variants[part] for part in blocks(len(variants), next(fitting, most))]
+
+    def _predict_stack(self, rows: slice, copies: int, swaps: list[Swap]) -> Predictions:
+        key, kept = (rows.start, rows.stop, copies), self._kept
+        is_new = self._writes_to_input or kept.stack is None or kept.stack[0] != key
+        if is_new or kept.stack is None:
+            kept.stack = None
+            kept.stack = key, self._table.stack(rows, copies)
+        try:
+            with kept.stack[1].swapped(swaps) as X:
+                predictions = self._caller.predict(X, copies)
+                if is_new and self._unchecked and not self._writes_to_input:
+                    with self._table.stack(rows, copies).swapped(swaps) as untouched:
+                        self._writes_to_input |= not self._table.same(X, untouched)
+        except BaseException:
+            kept.stack = None
+            raise
+        return predictions
+
+    def _baseline(self, rows: slice) -> Predictions:
+        if self._kept.baseline is None or self._kept.baseline[0] != rows:
+            with self._table.stack(rows).swapped([]) as X:
+                self._kept.baseline = rows, _copied(self._caller.predict(X, 1))
+        return self._kept.baseline[1]
+
+    def _codes_if_few(self, feature: int) -> HostArray | None:
+        """The feature's codes, if many shuffled rows would keep their value or repeat one."""
+        table, columns = self.job.table, self.job.groups[feature]
+        if self.whole_rows or not self._on_host or table.gpu_index is not None:
+            return None  # on a GPU, counting the changed rows would make the host wait
+        if 48 * table.n_rows * self.job.n_jobs > self.job.memory:
+            return None
+        counts = np.bincount(table.codes(columns, slice(0, SAMPLED_ROWS)))
+        if len(counts) > 12 and counts.max() < 0.6 * counts.sum():
+            return None
+        codes = table.codes(columns, slice(0, table.n_rows))
+        return np.asarray(codes, np.min_scalar_type(codes.max()))
+
+    def _predict_changes(
+        self, feature: int, codes: HostArray, rows: slice, donors: HostArray
+    ) -> Predictions:
+        """Predict only the rows whose value changes, and each (row, new value) only once."""
+        given, own = codes[donors], codes[rows]
+        n_values, n_rows = int(max(given.max(), own.max())) + 1, len(own)
+        row = np.arange(n_rows)
+        if n_values <= 2 * len(donors):  # pairs are laid out by value, else by repeat
+            at = given.astype(np.intp) * n_rows + row
+            pairs = np.full((n_values, n_rows), -1)
+            pairs.ravel()[at] = donors
+            pairs[own, row] = -1
+        else:
+            at = np.arange(donors.size).reshape(donors.shape)
+            pairs = np.where(given == own, -1, donors)
+        changed = np.flatnonzero(pairs >= 0)
+        place = np.tile(row, len(pairs))
+        place[changed] = n_rows + np.arange(len(changed))
+
+        parts = [self._baseline(rows)]
+        for part in blocks(len(changed), min(self._copies(n_rows), len(donors)) * n_rows):
+            swap = Swap(
+                slice(0, part.stop - part.start), self._groups[feature], pairs.flat[changed[part]]
+            )
+            with self._table.stack(rows.start + changed[part] % n_rows).swapped([swap]) as X:
+                parts.append(_copied(self._caller.predict(X, 1)))
+        joined = {k: np.concatenate([to_host(p[k][0]) for p in parts], axis=1) for k in parts[0]}
+        return {k: values.take(place[at], axis=1).swapaxes(0, 1) for k, values in joined.items()}
+
+    def _note_not_finite(self, variants: Variants, made: Predictions) -> None:
+        for values in made.values():
+            if values.dtype.kind == "f":
+                finite = self.device.xp.isfinite(values).reshape(len(values), -1).all(axis=1)
+                self._not_finite.append((variants, finite))
+        if self.device.xp is np or len(self._not_finite) > 1024:  # a GPU is not waited for often
+            self._refuse_not_finite()
+
+    def _refuse_not_finite(self) -> None:
+        noted, self._not_finite = self._not_finite, []
+        for variants, finite in noted:
+            for feature in variants.feature[~to_host(finite)][:1].tolist():
+                name = self.job.names[feature]
+                where = "X as it is" if feature == BASELINE else f"X with feature {name!r} shuffled"
+                raise ValueError(
+                    f"The model predicts NaN or infinity for {where}. Mend the model's input or "
+                    "output, or shuffle columns that must stay consistent as one group."
+                )
+
+
+def _copied(predictions: Predictions) -> Predictions:
+    """For keeping: a model may hand back the same buffer on its next call."""
+    return {output: values.copy() for output, values in predictions.items()}

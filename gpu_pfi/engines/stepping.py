@@ -1,0 +1,60 @@
+"""Prepares and launches the `steps` kernel, for features of one column."""
+
+import math
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, HostArray
+from gpu_pfi.devices import Device, Workspace
+from gpu_pfi.engines.packing import Packed
+from gpu_pfi_kernels import program as compiler
+from gpu_pfi_kernels.steps import ROWS, Program, steps
+from gpu_pfi_kernels.trees import Trees
+
+
+class Stepper:
+    """The step functions of some columns. `n_bins` is 0 for the others."""
+
+    def __init__(self, packed: Packed, n_bins: HostArray, device: Device) -> None:
+        self._device = device
+        trees = packed.trees
+        tables = (np.cumsum([compiler.FIRST_BIN + len(n_bins), *n_bins])).astype(np.int32)
+        chosen = np.argsort(trees.first_channel, kind="stable")
+        notes = np.empty((np.diff(trees.roots).max(), compiler.N_NOTES), np.int64)
+        ends = np.zeros(len(chosen) + 1, np.int64)
+        room = 3 * len(trees.nodes)
+        while True:
+            operations, counts = np.empty((room, 10), np.int32), np.array([0, 0, tables[-1]], "i8")
+            compiler.compile_trees(
+                trees.nodes.view(np.int32), trees.sets, trees.roots, chosen, tables, notes,
+                operations, counts, ends[1:],
+            )  # fmt: skip
+            if counts[compiler.WRITTEN] <= room:
+                break
+            room = int(counts[compiler.WRITTEN])
+
+        width, channel = trees.values.shape[1], np.arange(packed.n_channels)
+        firsts, part = trees.first_channel[chosen], channel % width
+        bounds = [ends[np.searchsorted(firsts, channel - part, side)] for side in ("left", "right")]
+        channels = np.stack([*bounds, part], axis=1).astype(np.int32)
+        self._program = Program(*map(device.put, (operations[: ends[-1]], channels, tables)), None)
+        self.n_slots = int(counts[compiler.NEEDED])
+        self.nbytes = operations.nbytes
+
+    def program(self, variants: HostArray, columns: HostArray, sources: HostArray) -> Program:
+        """`columns` has -1 for the baseline."""
+        lookups = np.stack([variants, columns, sources], axis=1)[np.argsort(columns, kind="stable")]
+        return self._program._replace(lookups=self._device.put(lookups, np.int32))
+
+    def run(self, workspace: Workspace, trees: Trees, program: Program, *data: Array | int) -> None:
+        """`data` is the kernel's bins, first row, donors and sums."""
+        n_blocks = math.ceil(data[-1].shape[2] / ROWS)  # type: ignore[union-attr]
+        shape = self._device.teams(steps, n_blocks), self.n_slots, ROWS
+        memory = workspace.array("slots", shape, np.int32)
+        self._device.run(steps, n_blocks, memory, trees, program, *data)
+
+
+def stepping_bytes(packed: Packed, n_bins: HostArray, device: Device, n_rows: int) -> int:
+    """An upper bound on one launch's slots, known before the program is."""
+    n_slots = int(n_bins.sum()) + len(n_bins) + 3 * int(np.diff(packed.trees.roots).max()) + 8
+    return device.teams(steps, math.ceil(n_rows / ROWS)) * n_slots * ROWS * 4

@@ -1,0 +1,155 @@
+"""What a metric is, to the code that runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from gpu_pfi.arrays import Array, HostArray
+from gpu_pfi.models import Output
+from gpu_pfi.targets import Targets
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A metric, before it has met any data."""
+
+    name: str
+    build: Callable[["Definition", Targets, Output], "Scorer"]
+    outputs: tuple[Output, ...]
+    """What it can score, best first."""
+
+    greater_is_better: bool
+    best: float | None
+    task: Literal["regression", "classification"] | None = None
+    """None suits both."""
+
+    pos_label: Hashable = None
+    """None is the model's second class."""
+
+    negated: bool = False
+    """Reported with its sign changed, as by scikit-learn's `neg_` scorers."""
+
+    otherwise: "Definition | None" = None
+    """What to use instead where this does not suit the model or the targets."""
+
+
+class Unsuited(ValueError):
+    """The metric does not suit the model or the targets."""
+
+
+class Distances(NamedTuple):
+    """Each row's loss, as `scale` times its summed distances from some targets."""
+
+    values: Array
+    """(variants, k, rows of a tile)."""
+
+    targets: Array
+    """float64 (k, all rows)."""
+
+    squared: bool
+    scale: float = 1.0
+
+
+class Slopes(NamedTuple):
+    """How a feature's importance depends on the rows' losses, to first order."""
+
+    of_change: float
+    """The importance gained for each unit of mean change in loss."""
+
+    own: Array | float = 0.0
+    """What each row adds through the baseline or the targets alone; its weighted mean is 0."""
+
+
+class Scorer(ABC):
+    """A metric bound to targets. Predictions are shaped (variants, outputs, rows)."""
+
+    bytes_per_prediction = 8
+    """Working memory for each value of the predictions that it is given."""
+
+    bytes_per_variant = 0
+    thread_safe = True
+
+    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
+        self.definition, self.targets, self.output = definition, targets, output
+        self.device = targets.device
+        self.positive: int | None = None
+        """The position of the positive class, for a metric that has one."""
+
+    def check_one_target(self) -> None:
+        if self.targets.n_targets != 1:
+            raise Unsuited(
+                f"metric {self.definition.name!r} takes one label a row, but y has "
+                f'{self.targets.n_targets} columns. Pass labels, not indicators, or use "accuracy".'
+            )
+
+    def check_known_classes(self) -> None:
+        if self.targets.unknown:
+            raise Unsuited(
+                f"y holds {self.targets.unknown[:5]}, for which the model gives no probability: "
+                f"its classes are {self.targets.classes[:10]}. Drop those rows, or use "
+                f'"accuracy" instead of {self.definition.name!r}.'
+            )
+
+    def choose_positive(self) -> None:
+        classes, label = self.targets.classes, self.definition.pos_label
+        if len(classes) == 2:
+            if label is not None and label not in classes:
+                raise Unsuited(f"pos_label={label!r} is not one of the model's classes, {classes}.")
+            self.positive = 1 if label is None else classes.index(label)
+
+    def of_class(self, predictions: Array, position: int) -> Array:
+        """One class's probabilities or decisions, as (variants, rows)."""
+        if predictions.shape[1] > 1:
+            return predictions[:, position]
+        second = predictions[:, 0]
+        return second if position else 1 - second if self.output == "probability" else -second
+
+
+class SumScorer(Scorer):
+    """A metric of sums over rows, which merge across tiles and machines by addition."""
+
+    @abstractmethod
+    def sums(self, predictions: Array, rows: slice) -> Array:
+        """float64 (variants, number of sums), on the device."""
+
+    @abstractmethod
+    def finish(self, sums: HostArray) -> HostArray:
+        """The metric of each row of sums."""
+
+
+class WholeScorer(Scorer):
+    """A metric that needs all rows of a variant at once."""
+
+    @abstractmethod
+    def scores(self, predictions: Array) -> Array:
+        """float64 (variants,), on the device."""
+
+
+class RowLosses(ABC):
+    """A scorer whose metric comes from a loss for each row, which allows intervals."""
+
+    centre: Array | float = 1.0
+    """For each row, its expected change in loss for each unit of `mean_change`."""
+
+    @abstractmethod
+    def check_rows(self, option: str) -> None:
+        """Raise `Unsuited` if these targets do not allow the option after all."""
+
+    @abstractmethod
+    def distances(self, predictions: Array, rows: slice) -> Distances: ...
+
+    def mean_change(self, weighted_mean: float) -> float:
+        """The change in loss that goes with this weighted mean of the rows' changes."""
+        return weighted_mean
+
+    def slopes(self, baseline: Array, change: float) -> Slopes:
+        """At the rows' baseline losses and this `mean_change`."""
+        return Slopes(1.0)
+
+
+class CallingScorer(Scorer):
+    """A function of `(model, X, y)`, which calls the model itself on each shuffled X."""
+
+    @abstractmethod
+    def score(self, model: Any, X: Any) -> float: ...

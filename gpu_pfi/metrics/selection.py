@@ -1,0 +1,176 @@
+"""From the `metric` option to scorers."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpu_pfi.arrays import is_instance
+from gpu_pfi.errors import nearest_names
+from gpu_pfi.metrics import catalogue, custom
+from gpu_pfi.metrics.base import Definition, RowLosses, Scorer, SumScorer, Unsuited
+from gpu_pfi.models import Model, Output
+from gpu_pfi.targets import Targets
+
+
+def is_several(metric: object) -> bool:
+    return isinstance(metric, list | tuple | Mapping)
+
+
+def define_all(metric: Any, pos_label: Hashable) -> list[tuple[Hashable, Definition | None]]:
+    """Each metric with its key in a `Comparison`. None stands for "auto"."""
+    if isinstance(metric, Mapping):
+        keyed = [(key, _define(each, pos_label)) for key, each in metric.items()]
+    else:
+        defined = [
+            _define(each, pos_label) for each in (metric if is_several(metric) else [metric])
+        ]
+        keyed = [(each.name if each else "auto", each) for each in defined]
+    keys = [key for key, _ in keyed]
+    if not keys or len(set(keys)) < len(keys):
+        raise ValueError(
+            f"metric lists {keys}, but needs one or more different names. "
+            'A dict such as {"name": metric} gives each its own.'
+        )
+    return keyed
+
+
+def _define(metric: Any, pos_label: Hashable) -> Definition | None:
+    if isinstance(metric, custom.Metric):
+        return replace(custom.define_metric(metric), pos_label=pos_label)
+    if isinstance(metric, str):
+        name = metric.lower()
+        if name == "auto":
+            return None
+        if name in catalogue.BY_NAME:
+            return replace(catalogue.BY_NAME[name], pos_label=pos_label)
+        from sklearn.metrics import get_scorer, get_scorer_names
+
+        if name not in get_scorer_names():
+            hint = nearest_names(metric, [*catalogue.BY_NAME, *get_scorer_names()])
+            raise ValueError(f"metric={metric!r} is unknown. {hint}")
+        return _define_scorer(get_scorer(name), name, pos_label)
+    if type(metric).__name__ == "_Scorer" and is_instance(
+        metric, "sklearn.metrics._scorer", "_Scorer"
+    ):
+        name = ("neg_" if metric._sign < 0 else "") + custom.name_of(metric._score_func)
+        return _define_scorer(metric, name, None)
+    if callable(metric) and _takes_model(metric):
+        return custom.define_caller(metric, custom.name_of(metric))
+    raise TypeError(
+        f"metric={metric!r} is not a name, a Metric or a scorer of (model, X, y). For a function "
+        "of (y_true, y_pred), pass gpu_pfi.Metric(function, greater_is_better=...)."
+    )
+
+
+def _takes_model(function: Callable[..., Any]) -> bool:
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind("model", "X", "y")
+    except TypeError:
+        return False
+    # A metric whose third parameter is optional, such as its weights, would bind as well.
+    third = list(bound.arguments)[2:]
+    return not third or "weight" not in third[0]
+
+
+def _define_scorer(scorer: Any, name: str, pos_label: Hashable) -> Definition:
+    """A built-in metric where it is sure to equal the scorer, else the scorer itself."""
+    function, options = scorer._score_func, dict(scorer._kwargs)
+    takes_positive = "pos_label" in _parameters(function)
+    if pos_label is not None and takes_positive and options.get("average", "binary") == "binary":
+        options["pos_label"] = scorer._kwargs["pos_label"] = pos_label  # a name's scorer is a copy
+    itself = custom.define_scorer(scorer, name)
+    module = getattr(function, "__module__", None) or ""
+    built_in = catalogue.BY_FUNCTION.get(custom.name_of(function))
+    if not built_in or not module.startswith("sklearn.metrics"):
+        return itself
+    if not {"value", "label"} & set(itself.outputs) and built_in.outputs != itself.outputs:
+        built_in = replace(
+            built_in, outputs=tuple(o for o in itself.outputs if o in built_in.outputs)
+        )
+    if not built_in.outputs or not set(built_in.outputs) <= set(itself.outputs):
+        return itself
+
+    positive = options.pop("pos_label", _parameters(function).get("pos_label"))
+    two_classes_only = built_in.name in ("auc", "pr_auc", "precision", "recall", "f1", "brier")
+    if options == {"average": "macro"} and built_in.outputs == ("label",):
+        built_in, two_classes_only, options = catalogue.macro(built_in), False, {}
+    elif options == {"multi_class": "ovr"} and built_in.outputs == ("probability",):
+        two_classes_only, options = False, {}
+    if options:
+        return itself
+    build = built_in.build
+
+    def build_if_equal(definition: Definition, targets: Targets, output: Output) -> Scorer:
+        ranked = built_in.name in ("auc", "pr_auc", "logloss", "brier")
+        if (two_classes_only and len(targets.class_weights) != 2) or (
+            ranked and not targets.class_weights.all()
+        ):
+            raise Unsuited
+        return build(definition, targets, output)
+
+    negated = scorer._sign < 0
+    return replace(
+        built_in,
+        name=name,
+        build=build_if_equal,
+        greater_is_better=True,
+        best=None if negated == built_in.greater_is_better else built_in.best,
+        negated=negated,
+        pos_label=positive,
+        otherwise=itself,
+    )
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
+    return {name: each.default for name, each in inspect.signature(function).parameters.items()}
+
+
+def bind(definition: Definition, model: Model, targets: Targets) -> Scorer:
+    try:
+        return definition.build(definition, targets, _choose_output(definition, model, targets))
+    except Unsuited:
+        if definition.otherwise is None:
+            raise
+    return bind(definition.otherwise, model, targets)
+
+
+def _choose_output(definition: Definition, model: Model, targets: Targets) -> Output:
+    if not definition.outputs:
+        return "value"  # such a metric calls the model itself
+    served = [output for output in definition.outputs if output in model.outputs]
+    if served and definition.task in (None, model.task):
+        # With many classes only probabilities compare one row with another.
+        many = len(targets.classes) > 2 and definition.task and "probability" in served
+        return "probability" if many else served[0]
+    suited = [
+        name
+        for name, other in catalogue.BY_NAME.items()
+        if other.task == model.task and set(other.outputs) & model.outputs
+    ]
+    if definition.task in (None, model.task):
+        cause = f"needs {' or '.join(definition.outputs)} output, which this model does not give"
+    else:
+        cause = f"is for {definition.task}, and this is a {model.task} model"
+    raise Unsuited(
+        f"metric {definition.name!r} {cause}. Choose from {suited}, or say what the model returns "
+        "with gpu_pfi.Predictor."
+    )
+
+
+def check_serves(scorer: Scorer, exact: bool, confidence: bool, per_row: bool) -> None:
+    name = scorer.definition.name
+    other = '"logloss", "brier" or "accuracy"' if scorer.targets.classes else '"mse" or "mae"'
+    if exact and not isinstance(scorer, SumScorer):
+        raise ValueError(
+            f'n_repeats="exact" serves metrics that are sums over rows, and {name!r} is not one. '
+            f"Pass a number of repeats, or a metric such as {other}."
+        )
+    for option in ["confidence"] * confidence + ["per_row"] * per_row:
+        if not isinstance(scorer, RowLosses):
+            raise ValueError(
+                f"{option} needs a loss for each row, which metric {name!r} does not have. "
+                f"Use a metric such as {other}."
+            )
+        scorer.check_rows(option)

@@ -1,0 +1,149 @@
+"""The options of a call, checked before any work is done."""
+
+import math
+import re
+import secrets
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from numbers import Integral, Real
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+
+from gpu_pfi.errors import nearest_names
+
+
+class Keywords(TypedDict, total=False):
+    """The options, for entry points that pass them on. `permutation_importance` describes them."""
+
+    metric: Any
+    n_repeats: int | Literal["exact"]
+    n_samples: float | None
+    features: Iterable[Hashable] | Mapping[Any, Any] | None
+    sample_weight: Any
+    pos_label: Hashable
+    conditional: bool
+    confidence: float | None
+    per_row: bool
+    seed: int | None
+    device: str
+    engine: Literal["auto", "stacked", "forest", "linear"]
+    n_jobs: int
+    memory_limit: float | None
+    progress: bool | Literal["auto"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    metric: Any = "auto"
+    n_repeats: Any = 10
+    n_samples: Any = None
+    features: Any = None
+    sample_weight: Any = None
+    pos_label: Hashable = None
+    conditional: bool = False
+    confidence: float | None = None
+    per_row: bool = False
+    seed: Any = None
+    device: str = "auto"
+    engine: str = "auto"
+    n_jobs: int = -1
+    memory_limit: Any = None
+    progress: Any = "auto"
+
+    @property
+    def exact(self) -> bool:
+        return isinstance(self.n_repeats, str)
+
+
+def require(holds: bool, argument: str, value: object, allowed: str) -> None:
+    if not holds:
+        raise ValueError(f"{argument}={value!r} is not allowed. Pass {allowed}.")
+
+
+def is_whole(value: object, least: float = -math.inf) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_real(value: object, above: float, below: float) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and above < float(value) < below
+
+
+def _is_one_of(value: object, *allowed: object) -> bool:
+    return isinstance(value, str | bool | np.bool_) and value in allowed
+
+
+def checked_seed(seed: Any) -> int:
+    require(seed is None or is_whole(seed, -1), "seed", seed, "a whole number from 0 up, or None")
+    return secrets.randbits(32) if seed is None or seed == -1 else int(seed)
+
+
+def checked_options(keywords: Mapping[str, Any]) -> Options:
+    """With the seed drawn and `n_jobs` counted."""
+    known = [field.name for field in fields(Options)]
+    for name in keywords.keys() - known:
+        hint = "Did you mean 'seed'?" if name == "random_state" else nearest_names(name, known)
+        hint = "Did you mean 'metric'?" if name == "scoring" else hint
+        raise TypeError(f"{name!r} is not an option. {hint}")
+    given = Options(**keywords)
+    samples, device = given.n_samples, given.device
+    rules = {
+        "n_repeats": (
+            is_whole(given.n_repeats, 1) or _is_one_of(given.n_repeats, "exact"),
+            'a whole number from 1 up, or "exact"',
+        ),
+        "n_samples": (
+            samples is None
+            or (is_whole(samples, -1) and samples not in (0, 1))
+            or (not is_whole(samples) and _is_real(samples, 0, math.nextafter(1, 2))),
+            "a number of rows from 2 up, a fraction up to 1.0, or None for all rows",
+        ),
+        "confidence": (
+            given.confidence is None or _is_real(given.confidence, 0, 1),
+            "a level between 0 and 1, such as 0.95, or None",
+        ),
+        "device": (
+            isinstance(device, str) and bool(re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device)),
+            '"auto", "cpu", "cuda", or a GPU by number, such as "cuda:1"',
+        ),
+        "engine": (
+            _is_one_of(given.engine, "auto", "stacked", "forest", "linear"),
+            '"auto", "stacked", "forest" or "linear"',
+        ),
+        "n_jobs": (is_whole(given.n_jobs) and given.n_jobs != 0, "a count, or -1 for all cores"),
+        "memory_limit": (
+            given.memory_limit is None or _is_real(given.memory_limit, 0, math.inf),
+            "a number of bytes, such as 2**30, or None",
+        ),
+        "pos_label": (isinstance(given.pos_label, Hashable), "one of the model's classes"),
+        "conditional": (_is_one_of(given.conditional, True, False), "True or False"),
+        "per_row": (_is_one_of(given.per_row, True, False), "True or False"),
+        "progress": (_is_one_of(given.progress, True, False, "auto"), 'True, False or "auto"'),
+    }
+    for argument, (holds, allowed) in rules.items():
+        require(holds, argument, getattr(given, argument), allowed)
+    if given.conditional and given.exact:
+        raise ValueError('conditional=True does not go with n_repeats="exact". Pass a number.')
+    if given.confidence and given.n_repeats == 1:
+        raise ValueError('confidence needs n_repeats of 2 or more, or "exact".')
+    n_jobs = given.n_jobs if given.n_jobs > 0 else max(1, _count_cores() + 1 + given.n_jobs)
+    n_repeats = given.n_repeats if given.exact else int(given.n_repeats)
+    return replace(given, seed=checked_seed(given.seed), n_jobs=int(n_jobs), n_repeats=n_repeats)
+
+
+@cache
+def _count_cores() -> int:
+    import joblib  # unlike os.cpu_count, it minds affinity and container quotas
+
+    return int(joblib.cpu_count())
+
+
+def count_samples(n_samples: Any, n_rows: int) -> int:
+    if n_samples is None or n_samples == -1:
+        return n_rows
+    count = min(int(n_samples) if is_whole(n_samples) else round(n_samples * n_rows), n_rows)
+    require(
+        count >= 2, "n_samples", n_samples, f"a fraction that leaves 2 or more of {n_rows} rows"
+    )
+    return count

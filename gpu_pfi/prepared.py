@@ -1,0 +1,93 @@
+"""The user's data, checked once and kept in the forms that each device and model needs."""
+
+import threading
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpu_pfi.arrays import HostArray
+from gpu_pfi.conditional import find_strata
+from gpu_pfi.data import Table, as_table
+from gpu_pfi.devices import Device, Gpu
+from gpu_pfi.donors import Donors, GivenDonors, SharedDonors, Shuffles, WithinStrata, sample_rows
+from gpu_pfi.features import Columns, resolve_features
+from gpu_pfi.models import Model
+from gpu_pfi.options import Options, count_samples
+from gpu_pfi.targets import Observed, Targets, Unscorable
+
+Kept = TypeVar("Kept")
+
+
+def take_out_target(X: Any, y: Any) -> tuple[Table, Any]:
+    """Where y names a column of X, the table without it, and its values."""
+    table = as_table(X)
+    columns = Columns(table) if isinstance(y, str | int | tuple) else None
+    if columns is None or not (isinstance(y, str) or columns.is_name(y)):
+        return table, y
+    position = columns.find(y, "y")
+    return table.drop(position), table.column(position)
+
+
+class Prepared:
+    def __init__(self, X: Any, y: Any, options: Options) -> None:
+        table, y = take_out_target(X, y)
+        if table.n_rows < 2:
+            raise Unscorable(f"X has {table.n_rows} rows, and shuffling needs at least 2.")
+        observed = Observed.checked(y, options.sample_weight, table.n_rows)
+        self.names, self.groups = resolve_features(options.features, table)
+        self.rows: HostArray | None = None
+        count = count_samples(options.n_samples, table.n_rows)
+        if count < table.n_rows:
+            self.rows = sample_rows(table.n_rows, count, options.seed)
+            table, observed = table.take(self.rows), observed.take(self.rows)
+        self.table, self.observed, self._options = table, observed, options
+        self._kept: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def _keep(self, key: Hashable, device: Device, make: Callable[[], Kept]) -> Kept:
+        with self._lock:
+            if (key, device) not in self._kept:
+                self._kept[key, device] = make()
+                device.wait()  # other threads read it on other streams
+            kept: Kept = self._kept[key, device]
+            return kept
+
+    def targets(self, classes: HostArray | None, device: Device) -> Targets:
+        key = "targets", None if classes is None else tuple(classes.tolist())
+        return self._keep(key, device, lambda: Targets(self.observed, classes, device))
+
+    def table_on(self, device: Device, memory: int) -> Table:
+        """The table where a device reads it best. Data too large for a GPU stays on the host."""
+        table = self.table
+        if not isinstance(device, Gpu):
+            return self._keep("table", device, table.on_host)
+        if table.gpu_index is None and table.n_rows * table.row_bytes > memory // 3:
+            return self._kept.get(("table", device), table)  # type: ignore[no-any-return]
+        return self._keep("table", device, table.on_gpu)
+
+    def table_for(self, model: Model) -> Table:
+        """The table as the user gave it, or on the host for a model that reads nothing else."""
+        return self.table_on(Device(), 0) if model.gpu == "never" else self.table
+
+    def shuffles(self, device: Device) -> SharedDonors:
+        return Shuffles(self.table.n_rows, self._options.n_repeats, self._options.seed, device)
+
+    def donors(self, device: Device, memory: int) -> tuple[Donors, int]:
+        """With the bytes that they hold."""
+        shuffles, held = self.shuffles(device), 0
+        size = 8 * shuffles.n_rows * shuffles.n_repeats
+        if size <= memory // 8:
+            whole = partial(
+                shuffles.table, np.arange(shuffles.n_repeats), slice(0, shuffles.n_rows)
+            )
+            table = self._keep("shuffles", device, whole)
+            shuffles, held = GivenDonors(table, device), size
+        if not self._options.conditional:
+            return shuffles, held
+        n_jobs = self._options.n_jobs
+        strata = self._keep(
+            "strata", Device(), lambda: find_strata(self.table, self.groups, n_jobs)
+        )
+        return WithinStrata(shuffles, strata, device), held + 2 * size

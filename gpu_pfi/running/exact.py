@@ -1,0 +1,89 @@
+"""`n_repeats="exact"`: every row's loss, averaged over all rows as donors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpu_pfi.arrays import Array, namespace, to_host
+from gpu_pfi.donors import EveryValue
+from gpu_pfi.engines.base import Engine
+from gpu_pfi.engines.linear import LinearEngine
+from gpu_pfi.metrics.base import Scorer
+from gpu_pfi.metrics.distances import SquaredError
+from gpu_pfi.metrics.rows import RowEffects
+from gpu_pfi.models import links
+from gpu_pfi.running.outcome import Outcome, RowOptions
+from gpu_pfi.running.plan import TooLittleMemory
+
+FEW_VALUES = 64
+
+
+def every_value(engine: Engine) -> EveryValue:
+    """Refuses, before any prediction, what would take time quadratic in the rows."""
+    n_rows, distinct, pairs = engine.job.table.n_rows, {}, 0
+    for feature in engine.used.tolist():
+        distinct[feature] = engine.distinct(feature)
+        n_values = len(distinct[feature].rows)
+        if n_values > FEW_VALUES and not engine.few_values(feature):
+            pairs += n_values * n_rows
+        if pairs > engine.most_pairs:
+            raise ValueError(
+                f'n_repeats="exact" would take at least {pairs:,} predictions on the {engine.name} '
+                f"engine, where {engine.most_pairs:,} is the most: feature "
+                f"{engine.job.names[feature]!r} has {n_values:,} distinct values to try on each of "
+                f"{n_rows:,} rows. Pass a number of repeats, or fewer rows with n_samples."
+            )
+    return EveryValue(n_rows, distinct, engine.device)
+
+
+def has_closed_form(engine: Engine, scorers: Sequence[Scorer]) -> bool:
+    plain = isinstance(engine, LinearEngine) and engine.head.link is links.identity
+    return plain and all(isinstance(scorer, SquaredError) for scorer in scorers)
+
+
+def run_closed_form(engine: Engine, scorers: Sequence[Scorer], by_row: RowOptions) -> list[Outcome]:
+    """With a donor, a linear model's error is the row's error without the feature plus the donor's
+    contribution, so the mean over donors needs only their moments or their order."""
+    assert isinstance(engine, LinearEngine)
+    needed = engine.held + 8 * (3 * engine.n_outputs + 12) * engine.job.table.n_rows
+    if needed > engine.job.memory:
+        raise TooLittleMemory(needed)
+    outcomes = [Outcome(scorer, len(engine.job.groups), 1, by_row) for scorer in scorers]
+    margins = engine.contribution(None)
+    for outcome in outcomes:
+        scorer = outcome.scorer
+        assert isinstance(scorer, SquaredError)
+        targets, xp, squared = scorer.targets, engine.device.xp, scorer.squared
+        errors = margins - scorer.distances(margins[None], slice(None)).targets
+        before = errors**2 if squared else abs(errors)
+        means_before, equal = to_host(targets.mean(before)), xp.ones(targets.n_rows)
+        weights = targets.weights if len(targets.weights) else equal
+        outcome.record(engine.used[:0], scorer.of_means(means_before[None]))
+        for feature in engine.used.tolist():
+            parts = engine.contribution(feature)
+            pairs = list(zip(errors - parts, parts, strict=True))
+            after = xp.stack([_mean_loss(rest, part, equal, squared) for rest, part in pairs])
+            means = np.stack([means_before, to_host(targets.mean(after))])
+            outcome.record(np.array([feature]), scorer.of_means(means))
+            if any(by_row):
+                given = xp.stack([_mean_loss(part, rest, weights, squared) for rest, part in pairs])
+                mean_weight = targets.total_weight / targets.n_rows
+                donated = mean_weight * (given.mean(axis=0) - means_before.mean())
+                effects = RowEffects((after - before).mean(axis=0), donated, mean_weight, None)
+                outcome.record_rows(feature, before.mean(axis=0), effects)
+    return outcomes
+
+
+def _mean_loss(own: Array, others: Array, weights: Array, squared: bool) -> Array:
+    """For each of `own`, the weighted mean over `others` of their sum, squared or absolute."""
+    xp, total = namespace(own), weights.sum()
+    centre = (others * weights).sum() / total
+    own, others = own + centre, others - centre
+    if squared:
+        return own**2 + (others**2 * weights).sum() / total
+    order = xp.argsort(others)
+    others, weights, zero = others[order], weights[order] / total, xp.zeros(1)
+    negative = xp.searchsorted(others, -own)
+    share = xp.concatenate([zero, weights.cumsum()])[negative]
+    moment = xp.concatenate([zero, (others * weights).cumsum()])[negative]
+    return own * (1 - 2 * share) - 2 * moment

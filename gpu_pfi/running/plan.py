@@ -1,0 +1,90 @@
+"""How a run is cut up to fit its memory limit."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpu_pfi.donors import Donors, Variants
+from gpu_pfi.engines.base import Engine, Tile
+from gpu_pfi.metrics.base import Scorer, SumScorer, WholeScorer
+from gpu_pfi.metrics.rows import RowTally
+from gpu_pfi.workers import blocks
+
+CACHED_SCORES = {"cpu": 1 << 18, "gpu": 1 << 28}
+
+
+class Plan(NamedTuple):
+    tile: Tile
+    threads: int
+
+    gathered: int
+    """How many variants have all their rows kept at once, for metrics that need them whole."""
+
+    scored: int
+    """How many of those are scored at once."""
+
+    features: int
+    """How many features have their rows' effects kept at once."""
+
+
+def make_plan(
+    engine: Engine, donors: Donors, scorers: Sequence[Scorer], n_variants: int, by_row: bool
+) -> Plan:
+    job, n_rows = engine.job, donors.n_rows
+    left, features = job.memory - engine.held, len(job.groups)
+    if by_row:
+        each = RowTally.BYTES_PER_ROW * n_rows * len(scorers)
+        features = max(1, min(left // (2 * each) - 3, features))
+        left -= (features + 3) * each
+
+    tile = engine.best_tile(n_variants, donors)
+    threads = engine.threads(n_variants * n_rows)
+    whole = [scorer for scorer in scorers if isinstance(scorer, WholeScorer)]
+    gathered, scored, scoring = n_variants, 1, 0
+    if whole:
+        kept = 8 * job.width * n_rows * len({scorer.output for scorer in whole})
+        scoring = (max(scorer.bytes_per_prediction for scorer in whole) + 24 * by_row) * n_rows
+        gathered = max(1, min(left // 2 // (kept + donors.bytes_per_variant), n_variants))
+        left -= gathered * (kept + donors.bytes_per_variant)
+        cached = CACHED_SCORES["cpu" if job.device.name == "cpu" else "gpu"] // n_rows
+        scored = max(1, min(cached, left // 2 // (scoring * max(threads, 1)), gathered))
+        tile = Tile(min(tile.variants, gathered), tile.rows)
+
+    summing = [scorer for scorer in scorers if isinstance(scorer, SumScorer)]
+    per_prediction = job.width * max((scorer.bytes_per_prediction for scorer in summing), default=0)
+    per_variant = sum(scorer.bytes_per_variant for scorer in summing)
+
+    def needed() -> int:
+        scorers_need = tile.variants * (tile.rows * per_prediction + per_variant)
+        each = engine.tile_bytes(tile, donors) + scorers_need + scored * scoring
+        # Tiles of two sets of variants may be under way in each thread.
+        return (each + 2 * tile.variants * donors.bytes_per_variant) * max(threads, 1)
+
+    while needed() > left:
+        rows_may_shrink = tile.rows > 1 and not engine.whole_rows
+        if rows_may_shrink and (tile.rows >= 2 * engine.good_rows or tile.variants == 1):
+            tile = Tile(tile.variants, (tile.rows + 1) // 2)
+        elif tile.variants > 1:
+            tile = Tile((tile.variants + 1) // 2, tile.rows)
+        elif threads > 1:
+            threads -= 1
+            tile = engine.best_tile(gathered, donors)
+        else:
+            raise TooLittleMemory(job.memory - left + needed())
+    return Plan(tile, threads, gathered, scored, features)
+
+
+class TooLittleMemory(Exception):
+    """Holds the bytes that the smallest plan would take."""
+
+
+def split_variants(variants: Variants, size: int) -> list[slice]:
+    """Stretches of at most `size` variants, cut between features wherever a feature fits."""
+    parts, start = [], 0
+    for _, at in variants.runs() if len(variants) > size else ():
+        if at.stop - start > size and at.start > start:
+            parts.append(slice(start, at.start))
+            start = at.start
+        if at.stop - start > size:
+            parts += [slice(start + p.start, start + p.stop) for p in blocks(at.stop - start, size)]
+            start = at.stop
+    return parts + [slice(start, len(variants))] * (start < len(variants))

@@ -1,0 +1,50 @@
+"""Running tasks side by side."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+from gpu_pfi.devices import Device
+
+Task = TypeVar("Task")
+Answer = TypeVar("Answer")
+
+
+def in_order(
+    work: Callable[[Task], Answer], tasks: Iterable[Task], device: Device, n_threads: int
+) -> Iterator[Answer]:
+    """`map` on threads, or on the caller's own with `n_threads=0`.
+
+    Answers come in the order of the tasks, so that sums repeat. Few tasks are started ahead, and
+    none is waited for after Ctrl-C.
+    """
+    if not n_threads:
+        yield from map(work, tasks)
+        return
+
+    def complete(task: Task) -> Answer:
+        with device.side_by_side():
+            return work(task)
+
+    # scikit-learn keeps its settings for each thread, and some change what a pipeline returns.
+    sklearn = sys.modules.get("sklearn")
+    settings = partial(sklearn.set_config, **sklearn.get_config()) if sklearn else None
+    pool = ThreadPoolExecutor(n_threads, "gpu_pfi", settings)
+    started: deque[Future[Answer]] = deque()
+    try:
+        for task in tasks:
+            device.wait()  # what this thread has queued may be the task's input
+            started.append(pool.submit(complete, task))
+            if len(started) > 2 * n_threads:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+    finally:
+        pool.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt), cancel_futures=True)
+
+
+def blocks(n_items: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, n_items)) for start in range(0, n_items, size)]

@@ -1,0 +1,105 @@
+"""The plain loop that every fast path must equal. It shares only the donors with the product."""
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn import metrics
+
+import gpu_pfi
+
+REGRESSION = ["mse", "rmse", "mae", "r2"]
+PROBABILITY = ["auc", "pr_auc", "logloss", "brier"]
+LABEL = ["accuracy", "precision", "recall", "f1", "mean_per_class_error"]
+
+
+def shuffled(X, columns, donors):
+    """X with these columns, by position, taken from the rows `donors`."""
+    if isinstance(X, pd.DataFrame):
+        X = X.copy()
+        for column in columns:
+            X.isetitem(column, X.iloc[:, column].take(donors).set_axis(X.index))
+        return X
+    if sparse.issparse(X):
+        X = X.tocsc()
+        parts = [X[:, [j]][donors] if j in columns else X[:, [j]] for j in range(X.shape[1])]
+        return sparse.hstack(parts, format="csr")
+    X = np.array(X)
+    if X.ndim == 1:
+        return X[donors]
+    X[..., columns] = X[donors][..., columns]
+    return X
+
+
+def score(metric, y, predicted, classes=None, weights=None, pos_label=None):
+    """scikit-learn's value of a metric. `predicted` is what that metric takes, for all classes."""
+    weighted = {"sample_weight": weights}
+    if metric in REGRESSION:
+        function = {
+            "mse": metrics.mean_squared_error,
+            "rmse": metrics.root_mean_squared_error,
+            "mae": metrics.mean_absolute_error,
+            "r2": metrics.r2_score,
+        }[metric]
+        return function(np.asarray(y, float), np.asarray(predicted, float), **weighted)
+    y, classes = np.asarray(y), list(classes)
+    positive = classes[-1] if pos_label is None else pos_label
+    if metric == "accuracy":
+        return metrics.accuracy_score(y, predicted, **weighted)
+    if metric == "mean_per_class_error":
+        average = {"labels": np.unique(y), "average": "macro"}
+        return 1 - metrics.recall_score(y, predicted, **average, **weighted)
+    if metric in LABEL:
+        average = {"pos_label": positive} if len(classes) == 2 else {"average": "macro"}
+        function = getattr(metrics, f"{metric}_score")
+        return function(y, predicted, zero_division=0, **average, **weighted)
+    if metric == "logloss":
+        positions = [classes.index(label) for label in y]
+        own = predicted[:, 1] if len(classes) == 2 else predicted
+        return metrics.log_loss(positions, own, labels=range(len(classes)), **weighted)
+    scored = [positive] if len(classes) == 2 else classes
+    if metric == "brier":
+        losses = [(predicted[:, classes.index(c)].astype(float) - (y == c)) ** 2 for c in scored]
+        return np.average(sum(losses), weights=weights)
+    function = metrics.roc_auc_score if metric == "auc" else metrics.average_precision_score
+    present = [c for c in scored if (y == c).any()]
+    return np.mean([function(y == c, predicted[:, classes.index(c)], **weighted) for c in present])
+
+
+def model_score(model, X, y, metric, weights=None, pos_label=None):
+    """A scikit-learn style model's score."""
+    classes = getattr(model, "classes_", None)
+    if metric not in PROBABILITY:
+        predicted = model.predict(X)
+    elif metric in ("auc", "pr_auc") and _ranks_by_decision(model):
+        predicted = model.decision_function(X)
+        predicted = np.stack([-predicted, predicted], 1) if predicted.ndim == 1 else predicted
+    else:
+        predicted = model.predict_proba(X)
+    return score(metric, y, predicted, classes, weights, pos_label)
+
+
+def _ranks_by_decision(model):
+    two = len(model.classes_) == 2
+    return hasattr(model, "decision_function") and (two or not hasattr(model, "predict_proba"))
+
+
+def loop(evaluate, X, groups=None, n_repeats=3, seed=0, donors=None):
+    """`evaluate(X)`, then the (features, repeats) of it with each group of positions shuffled."""
+    n_rows, n_columns = X.shape[0], X.shape[-1] if X.ndim > 1 else 1
+    groups = [[j] for j in range(n_columns)] if groups is None else groups
+    donors = gpu_pfi.permutations(n_rows, n_repeats, seed) if donors is None else donors
+    scores = [[evaluate(shuffled(X, group, table)) for table in donors] for group in groups]
+    return evaluate(shuffled(X, [], donors[0])), np.array(scores)
+
+
+def every_donor(n_rows):
+    """The table in which each row in turn gives its value to all."""
+    return np.repeat(np.arange(n_rows)[:, None], n_rows, axis=1)
+
+
+def assert_matches(result, expected, tolerance):
+    baseline, scores = expected
+    assert np.ptp(np.append(scores, baseline)) > 100 * tolerance * abs(baseline), "a trivial case"
+    scale = np.abs(scores).max()
+    np.testing.assert_allclose(result.baseline, baseline, rtol=0, atol=tolerance * scale)
+    np.testing.assert_allclose(result.scores, scores, rtol=0, atol=tolerance * scale)
