@@ -1,5 +1,7 @@
 """The plain loop that every fast path must equal. It shares only the donors with the product."""
 
+import sys
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -103,3 +105,58 @@ def assert_matches(result, expected, tolerance):
     scale = np.abs(scores).max()
     np.testing.assert_allclose(result.baseline, baseline, rtol=0, atol=tolerance * scale)
     np.testing.assert_allclose(result.scores, scores, rtol=0, atol=tolerance * scale)
+
+
+def respond(model, X, method):
+    """What a model's method gives. A Booster has the one method, whatever it returns."""
+    library = type(model).__module__.partition(".")[0]
+    if type(model).__name__ != "Booster":
+        return np.asarray(getattr(model, method)(X))
+    if library == "xgboost":
+        X = sys.modules["xgboost"].DMatrix(X, enable_categorical=True)
+    answer = model.predict(X)
+    if method == "predict_proba" and answer.ndim == 1:
+        return np.stack([1 - answer, answer], axis=1)
+    return answer
+
+
+def responses(model, X, method, groups=None, n_repeats=3, seed=0, donors=None):
+    """`loop`, for the model's answers themselves."""
+    return loop(lambda X: respond(model, X, method), X, groups, n_repeats, seed, donors)
+
+
+def apply(function, answers):
+    """`function` of each of the answers that `responses` gives."""
+    baseline, permuted = answers
+    return function(baseline), np.array([[function(each) for each in row] for row in permuted])
+
+
+def assert_close(result, expected, tolerance):
+    """As `assert_matches`, for models that may ignore every feature."""
+    baseline, scores = expected
+    found, wanted = np.append(result.scores, result.baseline), np.append(scores, baseline)
+    assert result.scores.shape == scores.shape
+    np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=0, equal_nan=False)
+
+
+def assert_between(result, lowest, highest):
+    found = np.append(result.scores, result.baseline)
+    assert (np.append(lowest[1], lowest[0]) - 1e-12 <= found).all()
+    assert (np.append(highest[1], highest[0]) + 1e-12 >= found).all()
+
+
+def assert_matches_but_for_near_ties(result, answers, positions, rounding):
+    """Accuracy or AUC, where only rows within `rounding` of a tie may fall either way.
+
+    `answers` has a column for each class, and `positions` is each row's class.
+    """
+    n_classes = answers[0].shape[1]
+    favour = np.where(np.arange(n_classes) == positions[:, None], 1.0, -1.0)
+    favour *= rounding * max(1.0, np.abs(answers[0]).max())
+
+    def measure(columns):
+        predicted = columns.argmax(axis=1) if result.metric == "accuracy" else columns
+        return score(result.metric, positions, predicted, range(n_classes))
+
+    bounds = (apply(lambda each, s=sign: measure(each + s * favour), answers) for sign in (-1, 1))
+    assert_between(result, *bounds)
