@@ -27,7 +27,7 @@ def shuffled(X, columns, donors):
         return sparse.hstack(parts, format="csr")
     X = np.array(X)
     if X.ndim == 1:
-        return X[donors]
+        return X[donors] if len(columns) else X
     X[..., columns] = X[donors][..., columns]
     return X
 

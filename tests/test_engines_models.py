@@ -11,6 +11,9 @@ ROUNDING = 1e-5
 
 N_REPEATS = 2
 
+# Their labels are not the class of the largest probability.
+METHODS = dict.fromkeys(["xgboost-logitraw", "catboost-threshold"], "predict")
+
 
 def single_and_overlapping(X):
     """Single features and groups take different kernels."""
@@ -38,8 +41,8 @@ def method_of(model, y):
     return "predict_proba" if hasattr(model, "predict_proba") else "decision_function"
 
 
-def check_case(model, X, y, engine, device):
-    classes, method = classes_of(model, y), method_of(model, y)
+def check_case(model, X, y, engine, device, method=None):
+    classes, method = classes_of(model, y), method or method_of(model, y)
     metrics = ["mse"]
     if classes is not None:
         metrics = ["accuracy"] + ["brier"] * (method == "predict_proba")
@@ -80,22 +83,17 @@ def check_result(result, answers, y, classes, method):
 @pytest.mark.parametrize("name", tree_cases.CASES)
 def test_a_fast_engine_equals_the_loop(name, device):
     engine = "linear" if name.startswith("linear") else "forest"
-    check_case(*tree_cases.CASES[name](0), engine, device)
+    model, X, y = tree_cases.CASES[name](0)
+    if name == "xgboost-quantiles":
+        y = np.column_stack([y] * 3)
+    check_case(model, X, y, engine, device, METHODS.get(name))
 
 
+@pytest.mark.filterwarnings("ignore:.*gblinear. is deprecated")
 @pytest.mark.parametrize("name", [n for n in tree_cases.UNSUPPORTED if "multilabel" not in n])
 def test_other_models_are_stacked_and_equal_the_loop(name, device):
     model, X, y = tree_cases.UNSUPPORTED[name](0)
-    if name in ("catboost-threshold", "lightgbm-prediction-early-stop"):
-        # Their labels are their own affair, not the largest probability's.
-        result = gpu_pfi.permutation_importance(
-            model, X, y, metric="accuracy", n_repeats=3, seed=0, device=device
-        )
-        assert result.engine == "stacked"
-        expected = reference.loop(lambda X: reference.model_score(model, X, y, "accuracy"), X)
-        reference.assert_matches(result, expected, 1e-12)
-    else:
-        check_case(model, X, y, "stacked", device)
+    check_case(model, X, y, "stacked", device, METHODS.get(name))
     with pytest.raises(ValueError, match="engine='forest' cannot serve"):
         gpu_pfi.permutation_importance(model, X, y, engine="forest", device=device)
 
