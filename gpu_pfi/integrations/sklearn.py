@@ -1,0 +1,258 @@
+"""scikit-learn's `permutation_importance`, on this library's engines."""
+
+import copy
+import time
+from collections.abc import Hashable
+from functools import partial, wraps
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from joblib import effective_n_jobs
+from sklearn import inspection
+from sklearn.metrics import check_scoring, get_scorer
+from sklearn.metrics._scorer import _MultimetricScorer, _PassthroughScorer, _Scorer
+from sklearn.utils import Bunch, _safe_indexing, check_array, check_random_state
+from sklearn.utils._param_validation import validate_params
+from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.random import sample_without_replacement
+
+from gpu_pfi.arrays import HostArray
+from gpu_pfi.data import Table, as_table
+from gpu_pfi.devices import Device
+from gpu_pfi.donors import GivenDonors, SharedDonors
+from gpu_pfi.evaluator import Evaluator
+from gpu_pfi.models.adapters.traits import library_of
+from gpu_pfi.models.forms import Forest
+from gpu_pfi.models.pipelines.wrappers import exact_class
+from gpu_pfi.options import Options
+from gpu_pfi.prepared import Prepared
+from gpu_pfi.running.callers import Calls
+
+__all__ = ["permutation_importance"]
+
+_WORTH_WORKERS = 0.05
+"""In seconds of calls."""
+
+# The `score` methods that are a named scorer of the estimator's predictions and nothing else.
+_PLAIN_SCORES = {
+    ("sklearn", "RegressorMixin.score"): "r2",
+    ("sklearn", "ClassifierMixin.score"): "accuracy",
+    ("sklearn", "KNeighborsClassifier.score"): "accuracy",
+    ("catboost", "CatBoostRegressor.score"): "r2",
+    ("catboost", "CatBoostClassifier.score"): "accuracy",
+}
+
+
+@validate_params(  # type: ignore[untyped-decorator]
+    inspection.permutation_importance._skl_parameter_constraints, prefer_skip_nested_validation=True
+)
+def permutation_importance(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    *,
+    scoring: Any = None,
+    n_repeats: int = 5,
+    n_jobs: int | None = None,
+    random_state: Any = None,
+    sample_weight: Any = None,
+    max_samples: float = 1.0,
+) -> Any:
+    """`sklearn.inspection.permutation_importance`: its arguments, its errors and its numbers.
+
+    With `max_samples`, the baseline is scored on the same rows as the shuffles, where scikit-learn
+    scores it on all rows. So a feature that the model does not use gets 0.
+
+    Named scorers, those from `make_scorer` and the usual `score` methods run on the engines. Any
+    other scorer is called on each shuffled X, in `n_jobs` of joblib's workers.
+
+    Returns
+    -------
+    A Bunch of `importances` (features, repeats), `importances_mean` and `importances_std`; or,
+    for several scorers, a dict of them.
+
+    Examples
+    --------
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> X, y = [[0, 7], [1, 7]] * 10, [0, 1] * 10
+    >>> result = permutation_importance(DecisionTreeClassifier().fit(X, y), X, y, random_state=0)
+    >>> (result.importances_mean > 0).tolist()
+    [True, False]
+    """
+    if not hasattr(X, "iloc"):
+        X = check_array(X, ensure_all_finite="allow-nan", dtype=None)
+    rows, donors = _draw(random_state, X.shape[0], max_samples, n_repeats)
+    if rows is not None:
+        X, y, sample_weight = (
+            None if each is None else _safe_indexing(each, rows) for each in (X, y, sample_weight)
+        )
+    scorer = check_scoring(estimator, scoring=scoring)
+
+    # A table's names are distinct, so repeated ones are taken off and put back for each call.
+    repeated = X.columns if hasattr(X, "columns") and not X.columns.is_unique else None
+    table = as_table(X if repeated is None else X.set_axis(range(X.shape[1]), axis=1))
+    score = partial(_score, scorer, estimator, y, sample_weight, repeated)
+    groups = list(np.arange(len(table.names))[:, None])
+    calls = Calls(score, table, groups, GivenDonors(donors, Device()))
+
+    # scikit-learn's own baseline raises its errors, and is what the engines must agree with.
+    start = time.perf_counter()
+    baseline = calls.baseline()
+    seconds = (time.perf_counter() - start) * len(groups) * n_repeats
+    several, n_workers = isinstance(baseline, dict), effective_n_jobs(n_jobs)
+    baselines = baseline if several else {None: baseline}
+
+    found = None
+    scorers = _of_predictions(scorer, estimator, y, sample_weight)
+    if scorers and repeated is None:
+        found = _on_engines(
+            estimator, table, y, sample_weight, scorers, donors, baselines, n_workers
+        )
+    if found is None:
+        scores = _call(calls, n_workers if seconds > _WORTH_WORKERS else 1)
+        found = {}
+        for name, before in baselines.items():
+            after = np.array([each[name] for each in scores] if several else scores)
+            found[name] = before - after.reshape(len(groups), n_repeats, *after.shape[1:])
+    bunches = {
+        name: Bunch(
+            importances_mean=each.mean(axis=1), importances_std=each.std(axis=1), importances=each
+        )
+        for name, each in found.items()
+    }
+    return bunches if several else bunches[None]
+
+
+def _draw(
+    random_state: Any, n_rows: int, max_samples: float, n_repeats: int
+) -> tuple[HostArray | None, HostArray]:
+    """The rows that scikit-learn samples, if it does, and its donors among them.
+
+    It starts every column from one seed. Each repeat shuffles the last order again, and applies
+    that order to the column as the last repeat left it.
+    """
+    generator = np.random.RandomState(check_random_state(random_state).randint(2**31))
+    count = int(max_samples if isinstance(max_samples, Integral) else max_samples * n_rows)
+    if count > n_rows:
+        raise ValueError("max_samples must be <= n_samples")
+    rows = None
+    if count < n_rows:
+        rows = sample_without_replacement(n_rows, count, random_state=generator)
+    order, donors = np.arange(count), np.empty((n_repeats, count), np.int64)
+    for repeat in range(n_repeats):
+        generator.shuffle(order)
+        donors[repeat] = donors[repeat - 1][order] if repeat else order
+    return rows, donors
+
+
+def _weighted(sample_weight: Any) -> dict[str, Any]:
+    return {} if sample_weight is None else {"sample_weight": copy.copy(sample_weight)}
+
+
+def _score(scorer: Any, estimator: Any, y: Any, sample_weight: Any, names: Any, X: Any) -> Any:
+    X = X if names is None else X.set_axis(names, axis=1)
+    return scorer(estimator, X, copy.copy(y), **_weighted(sample_weight))
+
+
+def _call(calls: Calls, n_workers: int) -> list[Any]:
+    if n_workers == 1:
+        return calls.shuffled(np.arange(len(calls.groups)))
+    parts = Parallel(n_workers)(delayed(calls.shuffled)(part) for part in calls.shares(n_workers))
+    return [score for part in parts for score in part]
+
+
+def _of_predictions(scorer: Any, estimator: Any, y: Any, weights: Any) -> dict[Hashable, Any]:
+    """Each scorer as one that needs only predictions; empty if any of them needs more."""
+    named = scorer._scorers if type(scorer) is _MultimetricScorer else {None: scorer}
+    plain = {name: _plain_scorer(each, estimator, y) for name, each in named.items()}
+    if y is None or None in plain.values():
+        return {}
+    return {name: _with_given_targets(each, y, weights) for name, each in plain.items()}
+
+
+def _plain_scorer(scorer: Any, estimator: Any, y: Any) -> Any:
+    if type(scorer) is not _PassthroughScorer:
+        return scorer if type(scorer) is _Scorer else None
+    kind = None if "score" in getattr(estimator, "__dict__", ()) else exact_class(estimator)
+    if kind == "Pipeline":
+        return _plain_scorer(scorer, estimator.steps[-1][1], y)
+    if kind == "FrozenEstimator":
+        return _plain_scorer(scorer, estimator.estimator, y)
+    if kind is not None and kind.endswith("SearchCV"):
+        own = estimator.scorer_
+        own = own[estimator.refit] if isinstance(own, dict) else own
+        return _plain_scorer(own, estimator.best_estimator_, y)
+    method = estimator.score
+    library = library_of(method)
+    name = _PLAIN_SCORES.get((library, getattr(method, "__qualname__", "")))
+    pools_targets = library == "catboost" and np.ndim(y) > 1
+    if name is None or pools_targets or getattr(method, "__self__", None) is not estimator:
+        return None
+    return get_scorer(name)
+
+
+def _with_given_targets(scorer: Any, y: Any, weights: Any) -> Any:
+    """Engines hand a function flat arrays, but a user's may rely on y being a Series."""
+    function = scorer._score_func
+    if library_of(function) == "sklearn":
+        return scorer
+
+    @wraps(function)
+    def with_given(_: Any, predicted: Any, **options: Any) -> Any:
+        given = _weighted(weights) if "sample_weight" in options else {}
+        return function(copy.copy(y), predicted, **options | given)
+
+    changed = copy.copy(scorer)
+    changed._score_func = with_given
+    return changed
+
+
+def _on_engines(
+    estimator: Any,
+    table: Table,
+    y: Any,
+    weights: Any,
+    scorers: dict[Hashable, Any],
+    donors: HostArray,
+    baselines: dict[Hashable, Any],
+    n_jobs: int,
+) -> dict[Hashable, HostArray] | None:
+    """Each scorer's importances; None where calling the scorers is the way to scikit-learn's."""
+    try:
+        evaluator = _Evaluator(
+            table, y, donors, metric=scorers, sample_weight=weights, n_jobs=n_jobs
+        )
+        reading = evaluator.read(estimator)
+        if n_jobs > 1 and not isinstance(reading.form, Forest):
+            # The engines run a metric that is not built in on one thread, and workers on all.
+            bound = evaluator.bind_metrics(reading.model, Device())
+            if not all(each.thread_safe for each in bound):
+                return None
+        results = evaluator.evaluate(reading)
+    except Exception:
+        # scikit-learn accepts more, such as one row, negative weights and NaN predictions. An
+        # error of the model or the scorer comes again when they are called.
+        return None
+    for name, result in results.items():
+        if not np.isclose(result.baseline, baselines[name], rtol=1e-5, atol=1e-6):
+            return None
+    return {name: result.importances for name, result in results.items()}
+
+
+class _Evaluator(Evaluator):
+    def __init__(self, table: Table, y: Any, donors: HostArray, **options: Any) -> None:
+        self._donors = donors
+        super().__init__(table, y, n_repeats=len(donors), seed=0, **options)
+
+    def _prepare(self, X: Any, y: Any) -> Prepared:
+        return _Prepared(X, y, self.options, self._donors)
+
+
+class _Prepared(Prepared):
+    def __init__(self, X: Any, y: Any, options: Options, donors: HostArray) -> None:
+        super().__init__(X, y, options)
+        self._donors = donors
+
+    def shuffles(self, device: Device) -> SharedDonors:
+        return GivenDonors(self._donors, device)
