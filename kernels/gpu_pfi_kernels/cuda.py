@@ -1,16 +1,20 @@
 """Kernels on CUDA. Only this module imports numba-cuda."""
 
 import importlib
+import warnings
 from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import config, cuda
+from numba import config
 
 from gpu_pfi_kernels.kernel import Array, Kernel, Team, cached_jit
 
 # Numba warns about smaller grids; the surplus blocks return at once.
 MIN_BLOCKS = 128
+
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    from numba import cuda  # it uses a form of timedelta that NumPy 2.5 deprecates
 
 if not hasattr(np, "row_stack") and not config.ENABLE_CUDASIM:
     # numba-cuda registers this name, which NumPy 2.5 removed, when it first compiles.
