@@ -76,9 +76,7 @@ class Evaluator:
             with self.data.table_for(adapted).stack(slice(0, 8)).swapped([]) as rows:
                 return rows
 
-        settled = adapted.settle(
-            needs if all(definitions) else None, self.data.observed.labels, sample
-        )
+        settled = adapted.settle(needs if all(definitions) else None, self.data.labels, sample)
         return Reading(settled, table.names)
 
     def evaluate(self, reading: Reading) -> dict[Hashable, Result]:
@@ -101,7 +99,8 @@ class Evaluator:
         fast = options.engine != "stacked" and not isinstance(reading.form, Unsupported)
         given = model.gpu == "as given" and table.gpu_index is not None
         resident = table.gpu_index if model.gpu_index is None else model.gpu_index
-        size = table.n_rows * len(self.data.groups) * (10 if options.exact else options.n_repeats)
+        repeats = 10 if options.exact else options.n_repeats
+        size = self.data.n_rows * len(self.data.groups) * repeats
         return choose_device(options.device, resident, fast or given or model.gpu == "able", size)
 
     def bind_metrics(self, model: Model, device: Device) -> list[Scorer]:
@@ -118,17 +117,13 @@ class Evaluator:
             selection.check_serves(scorer, options.exact, *self._by_row)
         return scorers
 
-    def _evaluate(
-        self, reading: Reading, scorers: Sequence[Scorer], limit: int, progress: Progress
-    ) -> dict[Hashable, Result]:
+    def _job(self, scorers: Sequence[Scorer], limit: int, held: int) -> Job:
         data, device, targets = self.data, scorers[0].device, scorers[0].targets
-        donors, held = (None, 0) if self.options.exact else data.donors(device, limit)
-        predicted = [scorer for scorer in scorers if not isinstance(scorer, CallingScorer)]
         job = Job(
             data.table,
             data.groups,
             data.names,
-            frozenset(scorer.output for scorer in predicted),
+            frozenset(s.output for s in scorers if not isinstance(s, CallingScorer)),
             max(len(targets.classes), targets.n_targets),
             device,
             # Scorers keep about as much again as the targets.
@@ -137,6 +132,15 @@ class Evaluator:
         )
         if job.memory <= 0:
             raise TooLittleMemory(limit - job.memory)
+        return job
+
+    def _evaluate(
+        self, reading: Reading, scorers: Sequence[Scorer], limit: int, progress: Progress
+    ) -> dict[Hashable, Result]:
+        device = scorers[0].device
+        donors, held = (None, 0) if self.options.exact else self.data.donors(device, limit)
+        predicted = [scorer for scorer in scorers if not isinstance(scorer, CallingScorer)]
+        job = self._job(scorers, limit, held)
         found: dict[Scorer, tuple[Outcome, str, str | None]] = {}
         if predicted:
             outcomes, engine, reason = self._predict(
@@ -169,27 +173,39 @@ class Evaluator:
         def run_on(engine: Engine) -> list[Outcome]:
             if donors is None and exact.has_closed_form(engine, scorers):
                 return exact.run_closed_form(engine, scorers, self._by_row)
-            return run(engine, donors or exact.every_value(engine), scorers, self._by_row, progress)
+            given = donors or exact.every_value(engine, self.data.n_rows)
+            return run(engine, given, scorers, self._by_row, progress)
 
         reason = None
         if self.options.engine != "stacked":
             try:
                 # Rows that are encoded block by block can be refused at any point of the run.
-                if isinstance(reading.form, Unsupported):
-                    raise Unsupported(str(reading.form))
-                transforms = reading.split is not None and reading.split.transform is not None
-                placed = self._for_model(job, reading) if transforms else self._placed(job, limit)
-                engine = reading.fast_engine(placed, self.data.table, self.options.engine)
+                engine = self._fast_engine(reading, job, limit)
                 return run_on(engine), engine.name, None
             except Unsupported as refusal:
-                reason = str(refusal)
-                self._allow_stacked(reason)
-                if isinstance(refusal, Mismatch):
-                    message = f"The stacked engine is used instead of a faster one: {reason}."
-                    warnings.warn(message, FallbackWarning, stacklevel=6)
+                reason = self._fall_back(refusal)
+        return run_on(self._stacked_engine(reading, job, limit)), "stacked", reason
+
+    def _fast_engine(self, reading: Reading, job: Job, limit: int) -> Engine:
+        if isinstance(reading.form, Unsupported):
+            raise Unsupported(str(reading.form))
+        transforms = reading.split is not None and reading.split.transform is not None
+        placed = self._for_model(job, reading) if transforms else self._placed(job, limit)
+        return reading.fast_engine(placed, self.data.table, self.options.engine)
+
+    def _stacked_engine(self, reading: Reading, job: Job, limit: int) -> Engine:
         able = reading.model.gpu == "able"
         placed = self._placed(job, limit) if able else self._for_model(job, reading)
-        return run_on(reading.stacked_engine(placed)), "stacked", reason
+        return reading.stacked_engine(placed)
+
+    def _fall_back(self, refusal: Unsupported) -> str:
+        """The reason to go on with the stacked engine, if the options allow that."""
+        reason = str(refusal)
+        self._allow_stacked(reason)
+        if isinstance(refusal, Mismatch):
+            message = f"The stacked engine is used instead of a faster one: {reason}."
+            warnings.warn(message, FallbackWarning, stacklevel=7)
+        return reason
 
     def _for_model(self, job: Job, reading: Reading) -> Job:
         return replace(job, table=self.data.table_for(reading.model))
@@ -218,7 +234,7 @@ class Evaluator:
             baseline=outcome.baseline,
             scores=outcome.scores,
             exact=options.exact,
-            n_rows=data.table.n_rows,
+            n_rows=data.n_rows,
             rows=None if data.rows is None else data.rows.copy(),
             confidence=options.confidence,
             row_importances=outcome.row_importances,

@@ -42,7 +42,12 @@ class Prepared:
         if count < table.n_rows:
             self.rows = sample_rows(table.n_rows, count, options.seed)
             table, observed = table.take(self.rows), observed.take(self.rows)
+        self._hold(table, observed, table.n_rows, options)
+
+    def _hold(self, table: Table, observed: Observed, n_rows: int, options: Options) -> None:
         self.table, self.observed, self._options = table, observed, options
+        self.n_rows = n_rows
+        """The rows that are scored. On a cluster, the table holds only some of them."""
         self._kept: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
@@ -53,6 +58,9 @@ class Prepared:
                 device.wait()  # other threads read it on other streams
             kept: Kept = self._kept[key, device]
             return kept
+
+    def labels(self) -> HostArray:
+        return self.observed.labels()
 
     def targets(self, classes: HostArray | None, device: Device) -> Targets:
         key = "targets", None if classes is None else tuple(classes.tolist())

@@ -40,6 +40,11 @@ class Observed:
 
     @classmethod
     def checked(cls, y: Any, sample_weight: Any, n_rows: int) -> "Observed":
+        return cls.checked_part(y, sample_weight, n_rows).with_some_weight()
+
+    @classmethod
+    def checked_part(cls, y: Any, sample_weight: Any, n_rows: int) -> "Observed":
+        """For some of the rows, which may all have weight 0."""
         if y is None:
             raise TypeError("y is None. Pass the targets, or the name of a column of X.")
         values = as_vector(y, "y")
@@ -63,9 +68,12 @@ class Observed:
             raise ValueError(
                 "sample_weight has negative, missing or infinite values. Use 0 or more."
             )
-        if not weights.any():
-            raise Unscorable("sample_weight is 0 in every row. Give some rows a positive weight.")
         return cls(values, weights.reshape(n_rows))
+
+    def with_some_weight(self) -> "Observed":
+        if self.weights is not None and not self.weights.any():
+            raise Unscorable("sample_weight is 0 in every row. Give some rows a positive weight.")
+        return self
 
     def take(self, rows: HostArray) -> "Observed":
         weights = None if self.weights is None else self.weights[beside(rows, self.weights)]

@@ -18,9 +18,9 @@ from gpu_pfi.running.plan import TooLittleMemory
 FEW_VALUES = 64
 
 
-def every_value(engine: Engine) -> EveryValue:
+def every_value(engine: Engine, n_rows: int) -> EveryValue:
     """Refuses, before any prediction, what would take time quadratic in the rows."""
-    n_rows, distinct, pairs = engine.job.table.n_rows, {}, 0
+    distinct, pairs = {}, 0
     for feature in engine.used.tolist():
         distinct[feature] = engine.distinct(feature)
         n_values = len(distinct[feature].rows)
