@@ -12,6 +12,18 @@ class FallbackWarning(UserWarning):
     """The answer is right, but came by a slower way than the model or machine promised."""
 
 
+class NoClass(ValueError):
+    """A model's scores for a row are NaN, which a label would hide."""
+
+    row = 0
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # torch and XGBoost raise their own kinds of error, which only the message tells apart.
+    phrases = "out of memory", "bad_alloc", "can't allocate memory", "memory allocation error"
+    return isinstance(error, MemoryError) or any(p in str(error).lower() for p in phrases)
+
+
 def nearest_names(name: object, known: Iterable[object]) -> str:
     """The sentence that ends an error about an unknown name."""
     by_text = {str(candidate).lower(): candidate for candidate in known}

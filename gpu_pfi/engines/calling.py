@@ -14,6 +14,7 @@ import numpy as np
 from gpu_pfi.arrays import HostArray, to_host
 from gpu_pfi.data import Table
 from gpu_pfi.engines.base import Predictions, agree, spread
+from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.models import Model, Output
 
 WORTH_THREADS = 0.02
@@ -40,12 +41,18 @@ class Caller:
         if model.rowwise and table.gpu_index is not None:
             return
         with model.predicting():
-            try:
-                self._expected = self._timed(self._rows)
-                self.independent = model.rowwise or self._is_independent()
-            except Exception:
+            self.independent = self._try_out()
+
+    def _try_out(self) -> bool:
+        try:
+            self._expected = self._timed(self._rows)
+            return self._model.rowwise or self._is_independent()
+        except Exception as error:
+            if not is_out_of_memory(error) or len(self._rows) < 8:
                 # Some models take only X's own number of rows. Any other error will come again.
-                self.independent = model.rowwise
+                return self._model.rowwise
+        self._rows = self._rows[::2]
+        return self._try_out()
 
     @property
     def rows_in_a_second(self) -> int:

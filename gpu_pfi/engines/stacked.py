@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpu_pfi.data import Stack, Swap, Table
 from gpu_pfi.donors import BASELINE, Donors, Variants
 from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile
 from gpu_pfi.engines.calling import Caller
+from gpu_pfi.errors import NoClass
 from gpu_pfi.models import Model
 from gpu_pfi.workers import blocks
 
@@ -46,7 +48,7 @@ class StackedEngine(Engine):
         self._caller = Caller(model, table, job.outputs, job.n_jobs)
         self.whole_rows = not self._caller.independent
         self._writes_to_input = self.whole_rows
-        self._unchecked = not model.rowwise
+        self._unchecked = self._untried = not model.rowwise
 
         side = "host" if self._on_host else "gpu"
         by_size = max(STACK_BYTES[side] // max(table.row_bytes, 1), 256)
@@ -102,23 +104,28 @@ class StackedEngine(Engine):
 
             plain: list[int] = []
             for feature, at in runs:
-                if feature == BASELINE:
-                    keep(at, self._baseline(rows))
-                elif not exact and (codes := self._codes(feature)) is not None:
-                    keep(at, self._predict_changes(feature, codes, rows, donors[sources[at]]))
-                else:
-                    plain += range(at.start, at.stop)
-            for chunk in self._chunks(plain, n_rows):
+                with self._blaming([feature], n_rows):
+                    if feature == BASELINE:
+                        keep(at, self._baseline(rows))
+                    elif not exact and (codes := self._codes(feature)) is not None:
+                        keep(at, self._predict_changes(feature, codes, rows, donors[sources[at]]))
+                    else:
+                        plain += range(at.start, at.stop)
+            chunks, reused = self._chunks(plain, n_rows), not self._writes_to_input
+            for chunk, following in zip_longest(chunks, chunks[1:], fillvalue=plain[:0]):
                 swaps = [
                     Swap(part, self._groups[variants.feature[v]], donors[source[v]])
                     for v, part in zip(chunk, blocks(len(chunk) * n_rows, n_rows), strict=True)
                 ]
-                predictions = self._predict_stack(rows, len(chunk), swaps)
+                with self._blaming(variants.feature[chunk], n_rows):
+                    predictions = self._predict_stack(rows, swaps, len(following) != len(chunk))
                 if chunk[-1] - chunk[0] < len(chunk):
                     keep(slice(chunk[0], chunk[-1] + 1), predictions)
                     continue
                 for copy, v in enumerate(chunk):
                     keep(slice(v, v + 1), {k: p[copy : copy + 1] for k, p in predictions.items()})
+            if reused and self._writes_to_input:  # some calls may have read what others wrote
+                return predict(rows, donors)
             self._note_not_finite(variants, made)
             return made
 
@@ -133,18 +140,21 @@ class StackedEngine(Engine):
         fitting = (size for size in range(most, most // 2, -1) if len(variants) % size == 0)
         return [variants[part] for part in blocks(len(variants), next(fitting, most))]
 
-    def _predict_stack(self, rows: slice, copies: int, swaps: list[Swap]) -> Predictions:
-        key, kept = (rows.start, rows.stop, copies), self._kept
-        is_new = self._writes_to_input or kept.stack is None or kept.stack[0] != key
-        if is_new or kept.stack is None:
+    def _predict_stack(self, rows: slice, swaps: list[Swap], is_last: bool) -> Predictions:
+        """What a model writes to a stack stays there, so a tile's last call on it shows it."""
+        copies, kept = len(swaps), self._kept
+        key = rows.start, rows.stop, copies
+        if self._writes_to_input or kept.stack is None or kept.stack[0] != key:
             kept.stack = None
             kept.stack = key, self._table.stack(rows, copies)
         try:
             with kept.stack[1].swapped(swaps) as X:
                 predictions = self._caller.predict(X, copies)
-                if is_new and self._unchecked and not self._writes_to_input:
+                if (is_last or self._untried) and self._unchecked and not self._writes_to_input:
                     with self._table.stack(rows, copies).swapped(swaps) as untouched:
-                        self._writes_to_input |= not self._table.same(X, untouched)
+                        if not self._table.same(X, untouched):
+                            self._writes_to_input = True
+                    self._untried = False
         except BaseException:
             kept.stack = None
             raise
@@ -210,12 +220,24 @@ class StackedEngine(Engine):
         noted, self._not_finite = self._not_finite, []
         for variants, finite in noted:
             for feature in variants.feature[~to_host(finite)][:1].tolist():
-                name = self.job.names[feature]
-                where = "X as it is" if feature == BASELINE else f"X with feature {name!r} shuffled"
-                raise ValueError(
-                    f"The model predicts NaN or infinity for {where}. Mend the model's input or "
-                    "output, or shuffle columns that must stay consistent as one group."
-                )
+                raise not_finite("The model predicts NaN or infinity", feature, self.job.names)
+
+    @contextmanager
+    def _blaming(self, features: Sequence[int] | HostArray, n_rows: int) -> Iterator[None]:
+        """Around a call with `n_rows` for each of these features, or with any rows of one."""
+        try:
+            yield
+        except NoClass as error:
+            feature = int(features[min(error.row // n_rows, len(features) - 1)])
+            raise not_finite("The model predicts NaN", feature, self.job.names) from None
+
+
+def not_finite(fault: str, feature: int, names: Sequence[Any]) -> ValueError:
+    where = "X as it is" if feature == BASELINE else f"X with feature {names[feature]!r} shuffled"
+    return ValueError(
+        f"{fault} for {where}. Mend the model's input or output, or shuffle columns that must stay "
+        "consistent as one group."
+    )
 
 
 def _copied(predictions: Predictions) -> Predictions:

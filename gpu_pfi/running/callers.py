@@ -12,8 +12,9 @@ import numpy as np
 
 from gpu_pfi.arrays import HostArray
 from gpu_pfi.data import Stack, Swap, Table
-from gpu_pfi.donors import Donors
+from gpu_pfi.donors import BASELINE, Donors
 from gpu_pfi.engines.base import Job
+from gpu_pfi.engines.stacked import not_finite
 from gpu_pfi.metrics.base import CallingScorer
 from gpu_pfi.models import Model
 from gpu_pfi.running.outcome import Outcome, RowOptions
@@ -98,6 +99,9 @@ def run_caller(
         wall, cpu = time.perf_counter(), time.process_time()
         baseline = calls.baseline()
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        fault = f"metric {scorer.definition.name!r} is NaN"
+        if math.isnan(baseline):
+            raise not_finite(fault, BASELINE, job.names)
         n_workers = min(job.n_jobs, len(features), job.memory // (2 * needed))
         on_host = job.device.name == "cpu" and job.table.gpu_index is model.gpu_index is None
         scores = None
@@ -107,6 +111,8 @@ def run_caller(
         if scores is None:
             progress.start(n_calls)
             scores = calls.shuffled(features, progress)
+    if (gaps := np.isnan(scores)).any():
+        raise not_finite(fault, int(gaps.argmax()) // donors.n_repeats, job.names)
     outcome = Outcome(scorer, len(features), donors.n_repeats, RowOptions(False, False))
     outcome.record(features, np.array([baseline, *scores]))
     return outcome
@@ -121,7 +127,7 @@ def _in_processes(
     calls: Calls, baseline: float, n_workers: int, progress: Progress
 ) -> list[float] | None:
     """None where the scorer does not pickle, or leans on state that another process lacks."""
-    from sklearn.utils.parallel import Parallel, delayed  # these carry scikit-learn's settings
+    from joblib import Parallel, delayed
 
     parallel = Parallel(n_workers, backend="loky", return_as="generator")
     with suppress(Exception):  # any other error will come again in the caller's process

@@ -8,6 +8,7 @@ import numpy as np
 from gpu_pfi.arrays import Array, HostArray
 from gpu_pfi.donors import Donors, EveryValue, Variants
 from gpu_pfi.engines.base import Engine
+from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.metrics.base import RowLosses, Scorer, SumScorer
 from gpu_pfi.metrics.rows import RowEffects, RowTally
 from gpu_pfi.running.outcome import Outcome, RowOptions
@@ -32,15 +33,9 @@ def run(
             return _run(engine, donors, scorers, by_row, n_variants, progress.advance)
         except Exception as error:
             batch = min(engine.batch, n_variants * donors.n_rows)
-            if not _is_out_of_memory(error) or batch < 2 or engine.whole_rows:
+            if not is_out_of_memory(error) or batch < 2 or engine.whole_rows:
                 raise
         engine.halve(batch)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # torch and XGBoost raise their own kinds of error, which only the message tells apart.
-    phrases = "out of memory", "bad_alloc", "can't allocate memory", "memory allocation error"
-    return isinstance(error, MemoryError) or any(p in str(error).lower() for p in phrases)
 
 
 def _run(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.arrays import Array, HostArray, is_instance, namespace, on_gpu, to_host
+from gpu_pfi.errors import NoClass
 from gpu_pfi.models import links
 
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
@@ -133,8 +134,10 @@ def first_largest(scores: Array, threshold: float) -> Array:
 
 def check_no_nan(scores: Array) -> None:
     """For scores that are passed on only as labels, which would hide a NaN."""
-    if namespace(scores).isnan(scores).any():
-        raise ValueError("The model predicted NaN, from which no class follows.")
+    if (gaps := namespace(scores).isnan(scores)).any():
+        error = NoClass("The model predicted NaN, from which no class follows.")
+        error.row = int(gaps.any(axis=1).argmax())
+        raise error
 
 
 def positions_in(classes: HostArray, labels: Array, remedy: str) -> Array:
