@@ -12,7 +12,7 @@ import numpy as np
 
 from gpu_pfi.arrays import HostArray
 from gpu_pfi.data import Stack, Swap, Table
-from gpu_pfi.donors import BASELINE, Donors
+from gpu_pfi.donors import BASELINE, Donors, GivenDonors
 from gpu_pfi.engines.base import Job
 from gpu_pfi.engines.stacked import not_finite
 from gpu_pfi.metrics.base import CallingScorer
@@ -75,11 +75,13 @@ class Calls:
         return self.table.stack(slice(0, self.table.n_rows))
 
     def _swaps(self, features: HostArray) -> Iterator[list[Swap]]:
-        rows, variants = slice(0, self.table.n_rows), self.donors.variants(features)
-        for at in range(1, len(variants)):
-            draw = self.donors.draw(variants[at : at + 1])
-            given = draw.donors(rows)[int(draw.sources[0])]
-            yield [Swap(rows, self.groups[variants.feature[at]], given)]
+        rows, variants = slice(0, self.table.n_rows), self.donors.variants(features)[1:]
+        held = isinstance(self.donors, GivenDonors)  # so drawing all at once takes no memory
+        for at in blocks(len(variants), len(variants) if held else 1):
+            draw = self.donors.draw(variants[at])
+            given = draw.donors(rows)
+            for feature, source in zip(variants.feature[at], draw.sources.tolist(), strict=True):
+                yield [Swap(rows, self.groups[feature], given[source])]
 
     def _is_intact(self, stack: Stack, swaps: list[Swap]) -> bool:
         with stack.swapped(swaps) as X, self._stack().swapped(swaps) as untouched:
