@@ -63,6 +63,7 @@ def score(metric, y, predicted, classes=None, weights=None, pos_label=None):
         losses = [(predicted[:, classes.index(c)].astype(float) - (y == c)) ** 2 for c in scored]
         return np.average(sum(losses), weights=weights)
     function = metrics.roc_auc_score if metric == "auc" else metrics.average_precision_score
+    predicted = predicted.astype(float)  # scikit-learn would sum in its dtype
     present = [c for c in scored if (y == c).any()]
     return np.mean([function(y == c, predicted[:, classes.index(c)], **weighted) for c in present])
 
