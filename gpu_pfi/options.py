@@ -125,6 +125,12 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
         require(holds, argument, getattr(given, argument), allowed)
     if given.conditional and given.exact:
         raise ValueError('conditional=True does not go with n_repeats="exact". Pass a number.')
+    if given.conditional and given.confidence:
+        raise ValueError(
+            "confidence does not go with conditional=True: the strata are fitted to the same rows, "
+            "so an interval would hold the truth too seldom. Leave out one of them, or shuffle "
+            "related features together with features=correlated_groups(X)."
+        )
     if given.confidence and given.n_repeats == 1:
         raise ValueError('confidence needs n_repeats of 2 or more, or "exact".')
     n_jobs = given.n_jobs if given.n_jobs > 0 else max(1, _count_cores() + 1 + given.n_jobs)
