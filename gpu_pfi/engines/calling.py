@@ -88,6 +88,7 @@ class Caller:
         return all(
             self._matches(self._timed(self._rows[some], copies), np.tile(some, copies))
             for some, copies in trials
+            if len(some)  # a cluster's partition may be one row
         )
 
     def _matches(self, predictions: Predictions, at: HostArray) -> bool:
