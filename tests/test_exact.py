@@ -131,7 +131,7 @@ def test_quadratic_work_is_refused_before_it_starts():
         predicted.append(len(X))
         return X[:, 0]
 
-    with pytest.raises(ValueError, match="distinct values.*n_samples"):
+    with pytest.raises(ValueError, match=r"distinct values.*n_samples"):
         gpu_pfi.permutation_importance(function, X, X[:, 1], metric="mse", n_repeats="exact")
     assert sum(predicted) <= len(X)
 
