@@ -61,7 +61,8 @@ class StackedEngine(Engine):
         n_blocks = 1 if self.whole_rows else math.ceil(donors.n_rows / self.batch)
         rows = math.ceil(donors.n_rows / n_blocks)
         # A new stack costs as much as a cheap model's call, so a tile makes several calls.
-        calls = 1 if self._caller.rows_in_a_second < 8 * self.batch else 4
+        most = 16 if self._unchecked and self._on_host else 4  # its check takes a second stack
+        calls = 1 if self._caller.rows_in_a_second < 8 * self.batch else most
         wanted = max(calls * self._copies(rows), min(donors.n_repeats, 64), 8 * donors.exact)
         threads = self.threads(n_variants * donors.n_rows)
         shared = math.ceil(n_variants * n_blocks / (4 * threads)) if threads else n_variants
