@@ -17,6 +17,9 @@ from gpu_pfi_kernels.kernel import Kernel
 class Device:
     """The CPU."""
 
+    team_memory = 256 * 1024 // 4
+    """The int32 of fast memory that a team may count on."""
+
     @property
     def name(self) -> str:
         return "cpu"
@@ -29,6 +32,11 @@ class Device:
         """The array on this device, C-contiguous; itself if it is so already."""
         return np.ascontiguousarray(to_host(array), dtype)
 
+    def aligned_bytes(self, size: int) -> Array:
+        """Starting on a cache line, so that no vector load straddles two."""
+        memory = np.empty(size + 64, np.uint8)
+        return memory[-memory.ctypes.data % 64 :][:size]
+
     def lanes(self, kernel: Kernel) -> int:
         return 1
 
@@ -36,9 +44,28 @@ class Device:
         """How many teams share `n_items` items."""
         return 1
 
-    def run(self, kernel: Kernel, n_items: int, *arguments: Any, shared: int = 0) -> None:
-        """Run a kernel. `shared` is the length of each team's shared memory."""
+    def run(
+        self, kernel: Kernel, n_items: int, *arguments: Any, shared: int = 0, lanes: int = 0
+    ) -> None:
+        """`shared` is the length of a team's shared memory; `lanes` caps those of the kernel."""
         kernel.on_cpu(np.empty(shared, np.int32), arguments)
+
+    def run_with_memory(
+        self,
+        kernels: tuple[Kernel, Kernel],
+        n_items: int,
+        arguments: tuple[Any, ...],
+        size: int,
+        workspace: "Workspace",
+        lanes: int = 0,
+    ) -> None:
+        """Give each team `size` int32: shared memory to the first kernel if it fits, else a row of
+        an array to the second."""
+        self.run(kernels[0], n_items, arguments, shared=size)
+
+    def memory_bytes(self, size: int, n_items: int) -> int:
+        """What `run_with_memory` allocates."""
+        return 4 * size
 
     def run_threads(self, kernel: Kernel, n_threads: int, *arguments: Any) -> None:
         """Run a kernel that shares its work among lanes with no regard to teams."""
@@ -75,6 +102,9 @@ class Gpu(Device):
     MAX_TEAMS = 4096
     """Enough blocks to fill the largest cards several times over."""
 
+    SPILLING_TEAMS = 256
+    team_memory = 48 * 1024 // 4  # what every CUDA card gives a block without being asked
+
     @property
     def name(self) -> str:
         return f"cuda:{self.index}"
@@ -94,11 +124,34 @@ class Gpu(Device):
     def teams(self, kernel: Kernel, n_items: int) -> int:
         return max(1, min(n_items, self.MAX_TEAMS))
 
-    def run(self, kernel: Kernel, n_items: int, *arguments: Any, shared: int = 0) -> None:
+    def run(
+        self, kernel: Kernel, n_items: int, *arguments: Any, shared: int = 0, lanes: int = 0
+    ) -> None:
         from gpu_pfi_kernels import cuda
 
-        stream = self.xp.cuda.get_current_stream().ptr
-        cuda.launch(kernel, self.teams(kernel, n_items), shared, arguments, self.index, stream)
+        shape = self.teams(kernel, n_items), min(lanes or kernel.lanes, kernel.lanes), shared
+        cuda.launch(kernel, *shape, arguments, self.index, self.xp.cuda.get_current_stream().ptr)
+
+    def run_with_memory(
+        self,
+        kernels: tuple[Kernel, Kernel],
+        n_items: int,
+        arguments: tuple[Any, ...],
+        size: int,
+        workspace: "Workspace",
+        lanes: int = 0,
+    ) -> None:
+        if size <= self.team_memory:
+            self.run(kernels[0], n_items, arguments, shared=size, lanes=lanes)
+        else:
+            spill = workspace.array("spill", (min(n_items, self.SPILLING_TEAMS), size), np.int32)
+            self.run(kernels[1], len(spill), spill, arguments, lanes=lanes)
+
+    def memory_bytes(self, size: int, n_items: int) -> int:
+        return 4 * size * min(n_items, self.SPILLING_TEAMS) * (size > self.team_memory)
+
+    def aligned_bytes(self, size: int) -> Array:
+        return self.xp.empty(size, np.uint8)
 
     def sort_rows(self, values: Array) -> Array:
         xp = self.xp
@@ -141,7 +194,7 @@ class Workspace(threading.local):
     """Buffers that each thread reuses from tile to tile: fresh pages cost more than their use."""
 
     def __init__(self, device: Device) -> None:
-        self._xp = device.xp
+        self._device = device
         self._buffers: dict[str, Array] = {}
 
     def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -149,5 +202,5 @@ class Workspace(threading.local):
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers.pop(name, None)
-            self._buffers[name] = self._xp.empty(size, np.uint8)
+            self._buffers[name] = self._device.aligned_bytes(size)
         return self._buffers[name][:size].view(dtype).reshape(shape)

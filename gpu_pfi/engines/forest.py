@@ -1,14 +1,17 @@
 """The forest engine: a tree ensemble's answers for shuffled rows, without predicting again."""
 
 import math
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from gpu_pfi.arrays import Array, HostArray, to_host
 from gpu_pfi.data.dense import joint_codes, value_codes
-from gpu_pfi.donors import BASELINE, Distinct, Donors, Variants
-from gpu_pfi.engines import walking
+from gpu_pfi.devices import Device
+from gpu_pfi.donors import Distinct, Donors, Variants
+from gpu_pfi.engines import tracing, walking
 from gpu_pfi.engines.base import Job, Tile, distinct_codes
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.margins import Fill, MarginEngine
@@ -18,7 +21,7 @@ from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.pipelines import Split
 from gpu_pfi_kernels.binning import ROWS_AT_ONCE, count_bins, find_bins
 from gpu_pfi_kernels.steps import ROWS
-from gpu_pfi_kernels.trees import Trees, to_margins
+from gpu_pfi_kernels.trees import MARGIN_ROWS, MARGIN_VARIANTS, Trees, to_margins
 
 STEPS_BYTES_PER_NODE = 3 * 40
 """Of the `steps` program, for a forest of usual depth."""
@@ -43,13 +46,10 @@ class ForestEngine(MarginEngine):
             arrays = packed.cuts, packed.first_cut, packed.scales
             packed.cache[device] = Trees(*map(device.put, packed.trees)), *map(device.put, arrays)
         self._trees, self._cuts, self._first_cut, self._scales = packed.cache[device]
-        self.encoded = Encoded(job, *self.encoder(packed.columns), np.int32, self._bin)
-        self.held = self.encoded.held + packed.nbytes
-        self._steps_for_repeats = self._steps_are_sooner()
-
-    def _bin(self, values: Array, bins: Array) -> None:
-        n_threads = math.ceil(len(bins) / ROWS_AT_ONCE) * bins.shape[1]
-        self.device.run_threads(find_bins, n_threads, values, self._cuts, self._first_cut, bins)
+        store = partial(_find_bins, device, self._cuts, self._first_cut)
+        self.encoded = Encoded(job, *self.encoder(packed.columns), np.int32, store)
+        self.held = self.encoded.held + packed.nbytes + 8 * len(packed.trees.nodes)
+        self._costs = self._row_nanoseconds()
 
     @cached_property
     def _n_bins(self) -> HostArray:
@@ -59,69 +59,79 @@ class ForestEngine(MarginEngine):
             return ordinary + 1
         return np.asarray(np.maximum(ordinary, to_host(self.encoded.whole.max(axis=0)) + 1))
 
-    def _row_nanoseconds(self) -> tuple[float, float]:
-        """Rough times on one core for ten repeats of a row, by `steps` and by `walk`."""
+    def _row_nanoseconds(self) -> dict[str, float]:
+        """Rough times on one core for a row, by each kernel that can serve all single columns."""
         trees, packed = self._packed.trees, self._packed
         n_trees, width = len(trees.first_channel), trees.values.shape[1]
         depth = 1.2 * math.log2(len(trees.values) / n_trees)
-        operations = len(trees.nodes) * (1 + depth / 8) + len(trees.sets) / 2
-        by_steps = 0.2 * (operations * width + len(packed.cuts) * packed.n_channels)
-        return by_steps, n_trees * (2 * depth**2 + depth * (15 + 2 * width) + 5)
+        slots = len(packed.cuts) * packed.n_channels
+        costs = {
+            "walk": n_trees * (3 * depth**2 + depth * (25 + 3 * width) + 5),
+            "trace": n_trees * (3 * depth**2 + depth * (10 + width) + 5) + slots,
+        }
+        if self._gpu:  # lanes that part ways at each split make a walk dear
+            return {**costs, "walk": 4 * costs["walk"]}
+        size = stepping_bytes(packed, self._n_bins, self.device, ROWS) * self.job.n_jobs
+        size += STEPS_BYTES_PER_NODE * len(trees.nodes)
+        if self._sizes.max() == 1 and size < self.job.memory // 4:
+            operations = len(trees.nodes) * (1 + depth / 8) + len(trees.sets) / 2
+            costs["steps"] = 0.25 * (operations * width + slots)
+        return costs
 
-    def _steps_are_sooner(self) -> bool:
-        if self._gpu or self._sizes.max() > 1:
-            return False
-        by_steps, by_walk = self._row_nanoseconds()
-        slots = stepping_bytes(self._packed, self._n_bins, self.device, ROWS)
-        size = STEPS_BYTES_PER_NODE * len(self._packed.trees.nodes) + slots * self.job.n_jobs
-        return by_steps < by_walk and size < self.job.memory // 4
+    def _kernel(self, exact: bool) -> str:
+        """The one for features of a single column. Wider ones can only be walked."""
+        costs = self._costs
+        if exact:  # a walk's time grows with the variants, of which there are many
+            costs = {name: cost for name, cost in costs.items() if name != "walk"}
+        elif self._sizes.max() > 1:
+            return "walk"
+        return min(costs, key=costs.__getitem__)
 
     def nanoseconds(self, n_predictions: int) -> float:
-        return self.job.table.n_rows * min(self._row_nanoseconds()) + 2 * n_predictions
+        return self.job.table.n_rows * min(self._costs.values()) + 2 * n_predictions
 
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:
-        size = (
-            super().tile_bytes(tile, donors)
-            + 4 * tile.variants * tile.rows * self._packed.n_channels
-        )
-        if donors.exact or self._steps_for_repeats:
-            size += stepping_bytes(self._packed, self._n_bins, self.device, tile.rows)
-            size += STEPS_BYTES_PER_NODE * len(self._packed.trees.nodes) // max(self.threads(0), 1)
-        if not self._steps_for_repeats:
-            widest = int(self._sizes.max())
-            size += walking.walking_bytes(
-                self._packed, widest, tile.variants, self.device, tile.rows
-            )
-        return size
+        packed, device, kernel = self._packed, self.device, self._kernel(donors.exact)
+        size = super().tile_bytes(tile, donors) + 4 * tile.variants * tile.rows * packed.n_channels
+        if kernel == "steps":
+            size += STEPS_BYTES_PER_NODE * len(packed.trees.nodes)
+            return size + stepping_bytes(packed, self._n_bins, device, tile.rows)
+        walked = walking.walking_bytes(packed, self._sizes.max(), tile.variants, device, tile.rows)
+        traced = tracing.tracing_bytes(packed, self._n_bins, device, tile.rows)
+        return size + int(max(walked, traced if kernel == "trace" else 0))
 
     def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
-        device, workspace, trees = self.device, self.workspace, self._trees
-        sizes = np.append(self._sizes, 1)[variants.feature]  # the baseline counts as one column
-        stepped = (sizes == 1) & (exact or self._steps_for_repeats)
-        if exact and not stepped[variants.feature != BASELINE].any():
-            stepped[:] = False
-        stepper = program = None
-        if stepped.any():
-            firsts = np.array([*(c[0] if len(c) else -1 for c in self._columns), -1])
-            columns = firsts[variants.feature[stepped]]
-            stepper = self._stepper(columns[columns >= 0])
-            program = stepper.program(np.flatnonzero(stepped), columns, sources[stepped])
-        none = np.empty(0, np.int64)
-        bundles = [
-            walking.Bundle(none if feature == BASELINE else self._columns[feature], np.r_[at])
-            for feature, at in variants.runs()
-            if not stepped[at.start]
-        ]
-        layers = walking.plan_layers(self._packed, bundles, sources, device)
+        device, workspace, trees, packed = self.device, self.workspace, self._trees, self._packed
+        kernel = self._kernel(exact)
+        # The baseline, feature -1, counts as the single column -1.
+        firsts = np.array([*(c[0] if len(c) else -1 for c in self._columns), -1])
+        single = (np.append(self._sizes, 1)[variants.feature] == 1) & (kernel != "walk")
+        lookups = np.stack([np.arange(len(variants)), firsts[variants.feature], sources], 1)[single]
+        launches: list[Callable[[Any], None]] = []
+        if kernel == "steps":
+            stepper = self._stepper(lookups[lookups[:, 1] >= 0, 1])
+            launches.append(partial(stepper.run, workspace, trees, stepper.program(lookups)))
+        elif kernel == "trace":
+            traced = tracing.plan_layers(packed, self._n_bins, lookups, device)
+            launches += [partial(tracing.run_layer, device, workspace, trees, t) for t in traced]
+        if not single.all():
+            columns = [*self._columns, np.empty(0, np.int64)]
+            bundles = [
+                walking.Bundle(columns[feature], np.arange(at.start, at.stop))
+                for feature, at in variants.runs()
+                if not single[at.start]
+            ]
+            walked = walking.plan_layers(packed, bundles, sources, device)
+            launches += [partial(walking.run_layer, device, workspace, trees, w) for w in walked]
 
         def fill(bins: Array, first_row: int, donors: Array, margins: Array) -> None:
-            shape = len(margins), self._packed.n_channels, margins.shape[2]
-            sums = workspace.array("sums", shape, np.int32)
-            if stepper and program:
-                stepper.run(workspace, trees, program, bins, first_row, donors, sums)
-            for layer in layers:
-                walking.run_layer(device, workspace, trees, layer, bins, first_row, donors, sums)
-            n_items = len(margins) * self.n_outputs
+            n_variants, _, n_rows = margins.shape
+            shape = n_variants, packed.n_channels, n_rows
+            sums = workspace.array("sums", shape if kernel == "steps" else shape[::-1], np.int32)
+            for launch in launches:
+                launch((bins, first_row, donors, sums))
+            n_items = math.ceil(n_variants / MARGIN_VARIANTS) * math.ceil(n_rows / MARGIN_ROWS)
+            sums = sums if kernel == "steps" else sums.T
             device.run(to_margins, n_items, sums, self._scales, self._divisor, margins)
 
         return fill
@@ -166,3 +176,8 @@ class ForestEngine(MarginEngine):
             arguments = bins, rows.start, self._first_cut, counts, examples
             self.device.run_threads(count_bins, n_threads, *arguments)
         return to_host(counts), to_host(examples)
+
+
+def _find_bins(device: Device, cuts: Array, first_cut: Array, values: Array, bins: Array) -> None:
+    n_threads = math.ceil(len(bins) / ROWS_AT_ONCE) * bins.shape[1]
+    device.run_threads(find_bins, n_threads, values, cuts, first_cut, bins)

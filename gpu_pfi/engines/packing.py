@@ -1,7 +1,7 @@
 """A flat forest to the packed form of the kernels: thresholds become bins, leaves integers."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,10 @@ class Packed:
 
 
 def pack(forest: Forest) -> Packed:
+    by_output = np.argsort(forest.first_output, kind="stable")
+    forest = replace(
+        forest, roots=forest.roots[by_output], first_output=forest.first_output[by_output]
+    )
     order, tree = _reachable(forest)
     column = forest.column[order]
     splits, leaves = np.flatnonzero(column >= 0), np.flatnonzero(column < 0)

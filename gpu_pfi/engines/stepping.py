@@ -19,14 +19,13 @@ class Stepper:
         self._device = device
         trees = packed.trees
         tables = (np.cumsum([compiler.FIRST_BIN + len(n_bins), *n_bins])).astype(np.int32)
-        chosen = np.argsort(trees.first_channel, kind="stable")
         notes = np.empty((np.diff(trees.roots).max(), compiler.N_NOTES), np.int64)
-        ends = np.zeros(len(chosen) + 1, np.int64)
+        ends = np.zeros(len(trees.roots), np.int64)
         room = 3 * len(trees.nodes)
         while True:
             operations, counts = np.empty((room, 10), np.int32), np.array([0, 0, tables[-1]], "i8")
             compiler.compile_trees(
-                trees.nodes.view(np.int32), trees.sets, trees.roots, chosen, tables, notes,
+                trees.nodes.view(np.int32), trees.sets, trees.roots, tables, notes,
                 operations, counts, ends[1:],
             )  # fmt: skip
             if counts[compiler.WRITTEN] <= room:
@@ -34,21 +33,27 @@ class Stepper:
             room = int(counts[compiler.WRITTEN])
 
         width, channel = trees.values.shape[1], np.arange(packed.n_channels)
-        firsts, part = trees.first_channel[chosen], channel % width
+        firsts, part = trees.first_channel, channel % width
         bounds = [ends[np.searchsorted(firsts, channel - part, side)] for side in ("left", "right")]
         channels = np.stack([*bounds, part], axis=1).astype(np.int32)
         self._program = Program(*map(device.put, (operations[: ends[-1]], channels, tables)), None)
         self.n_slots = int(counts[compiler.NEEDED])
         self.nbytes = operations.nbytes
 
-    def program(self, variants: HostArray, columns: HostArray, sources: HostArray) -> Program:
-        """`columns` has -1 for the baseline."""
-        lookups = np.stack([variants, columns, sources], axis=1)[np.argsort(columns, kind="stable")]
-        return self._program._replace(lookups=self._device.put(lookups, np.int32))
+    def program(self, lookups: HostArray) -> Program:
+        """`lookups` has a row for each variant: its number, its column or -1, and its source."""
+        by_column = lookups[np.argsort(lookups[:, 1], kind="stable")]
+        return self._program._replace(lookups=self._device.put(by_column, np.int32))
 
-    def run(self, workspace: Workspace, trees: Trees, program: Program, *data: Array | int) -> None:
+    def run(
+        self,
+        workspace: Workspace,
+        trees: Trees,
+        program: Program,
+        data: tuple[Array, int, Array, Array],
+    ) -> None:
         """`data` is the kernel's bins, first row, donors and sums."""
-        n_blocks = math.ceil(data[-1].shape[2] / ROWS)  # type: ignore[union-attr]
+        n_blocks = math.ceil(data[-1].shape[2] / ROWS)
         shape = self._device.teams(steps, n_blocks), self.n_slots, ROWS
         memory = workspace.array("slots", shape, np.int32)
         self._device.run(steps, n_blocks, memory, trees, program, *data)

@@ -19,11 +19,6 @@ from gpu_pfi_kernels.walk import (
     walk_spilled,
 )
 
-SHARED_ON_GPU = 48 * 1024 // 4
-"""In int32: what every CUDA card gives a block without being asked."""
-CACHED_ON_CPU = 256 * 1024 // 4
-SPILLING_TEAMS = 256
-
 
 class Bundle(NamedTuple):
     columns: HostArray
@@ -35,10 +30,6 @@ class Layer(NamedTuple):
 
     bundles: Bundles
     stride: int
-
-
-def _room(device: Device) -> int:
-    return SHARED_ON_GPU if isinstance(device, Gpu) else CACHED_ON_CPU
 
 
 def _disjoint(bundles: list[Bundle], packed: Packed, room: int) -> Iterator[list[Bundle]]:
@@ -75,7 +66,7 @@ def plan_layers(
     ]
     bundles = [bundle for _, bundle in sorted(numbered, key=lambda pair: pair[0])]
     layers = []
-    for members in _disjoint(bundles, packed, _room(device)):
+    for members in _disjoint(bundles, packed, device.team_memory):
         width = max(len(bundle.variants) for bundle in members)
         variants = np.full((len(members), width), -1)
         for row, bundle in zip(variants, members, strict=True):
@@ -91,29 +82,26 @@ def plan_layers(
 
 
 def run_layer(
-    device: Device, workspace: Workspace, trees: Trees, layer: Layer, *data: Array | int
+    device: Device,
+    workspace: Workspace,
+    trees: Trees,
+    layer: Layer,
+    data: tuple[Array, int, Array, Array],
 ) -> None:
     """`data` is the kernel's bins, first row, donors and sums."""
-    n_rows, gpu = data[-1].shape[2], isinstance(device, Gpu)  # type: ignore[union-attr]
+    n_rows = len(data[-1])
     # A GPU wants several blocks on each multiprocessor, and the CPU many rows for each tree.
-    fitting = _room(device) // (2 if gpu else 1) // layer.stride
+    fitting = device.team_memory // (2 if isinstance(device, Gpu) else 1) // layer.stride
     bits = min(max(fitting, 1).bit_length(), n_rows.bit_length(), 9) - 1
-    n_blocks = math.ceil(n_rows / (1 << bits))
     arguments = layer.stride, bits, trees, layer.bundles, *data
-    if gpu and layer.stride > SHARED_ON_GPU:
-        teams = min(n_blocks, SPILLING_TEAMS)
-        spill = workspace.array("spill", (teams, layer.stride), np.int32)
-        device.run(walk_spilled, teams, spill, arguments)
-    else:
-        device.run(walk, n_blocks, arguments, shared=layer.stride << bits)
+    n_blocks, size = math.ceil(n_rows / (1 << bits)), layer.stride << bits
+    device.run_with_memory((walk, walk_spilled), n_blocks, arguments, size, workspace)
 
 
 def walking_bytes(
-    packed: Packed, n_columns: int, n_variants: int, device: Device, rows: int
+    packed: Packed, n_columns: int, n_variants: int, device: Device, n_rows: int
 ) -> int:
     """An upper bound, where the widest feature has `n_columns`."""
     largest = memory_for_a_row(n_columns, 1, min(n_variants, MAX_VARIANTS), packed.n_channels)
-    if isinstance(device, Gpu):
-        return 4 * largest * min(rows, SPILLING_TEAMS) if largest > SHARED_ON_GPU else 0
-    all_of_them = memory_for_a_row(n_columns * n_variants, n_variants, 2, packed.n_channels)
-    return 4 * max(largest, min(CACHED_ON_CPU, all_of_them * rows))
+    whole = memory_for_a_row(n_columns * n_variants, n_variants, 2, packed.n_channels) * n_rows
+    return device.memory_bytes(max(largest, min(whole, device.team_memory)), n_rows)

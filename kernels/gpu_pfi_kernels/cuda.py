@@ -54,9 +54,15 @@ def compiled(kernel: Kernel) -> Any:
 
 
 def launch(
-    kernel: Kernel, teams: int, shared: int, arguments: tuple[Any, ...], gpu: int, stream: int
+    kernel: Kernel,
+    teams: int,
+    lanes: int,
+    shared: int,
+    arguments: tuple[Any, ...],
+    gpu: int,
+    stream: int,
 ) -> None:
     """Queue a kernel on a stream of a GPU, with `shared` int32 for each team. It does not wait."""
     with cuda.gpus[gpu]:
-        shape = max(teams, MIN_BLOCKS), kernel.lanes, cuda.external_stream(stream), 4 * shared
+        shape = max(teams, MIN_BLOCKS), lanes, cuda.external_stream(stream), 4 * shared
         compiled(kernel)[shape](teams, arguments)

@@ -139,16 +139,16 @@ def _emit_jump(
 
 @host_function
 def compile_trees(
-    nodes: Array, sets: Array, roots: Array, chosen: Array, tables: Array, notes: Array,
+    nodes: Array, sets: Array, roots: Array, tables: Array, notes: Array,
     operations: Array, counts: Array, ends: Array,
 ) -> None:  # fmt: skip
-    """Write the operations of the trees `chosen`, and in `ends` their count after each tree.
+    """Write the operations of the trees, and in `ends` their count after each tree.
 
     `nodes` is int32 (nodes, 4), and `notes` int64 (nodes of the largest tree, N_NOTES). If
     `counts[WRITTEN]` ends above the room in `operations`, call again with that much room.
     """
-    for number in range(len(chosen)):
-        root, end = np.int64(roots[chosen[number]]), np.int64(roots[chosen[number] + 1])
+    for number in range(len(roots) - 1):
+        root, end = np.int64(roots[number]), np.int64(roots[number + 1])
         counts[FREE] = tables[-1]
         for node in range(end - 1, root - 1, -1):
             note, column = notes[node - root], np.int64(nodes[node, COLUMN])

@@ -30,7 +30,7 @@ class Trees(NamedTuple):
     """int32 (trees + 1,): the last entry is the number of nodes."""
 
     first_channel: Array
-    """int32 (trees,). A channel is one int32 sum; an output has one, or two for more precision."""
+    """int32 (trees,), ascending. A channel is one int32 sum; an output has one, or two for more precision."""
 
     values: Array
     """int32 (leaves + 1, channels of one tree). Row 0 is zero."""
@@ -74,25 +74,34 @@ def preorder(
     return count
 
 
-@kernel()
+MARGIN_ROWS = 256
+MARGIN_VARIANTS = 32
+
+
+@kernel(lanes=MARGIN_ROWS)
 def to_margins(team: Team, sums: Array, scales: Array, divisor: float, margins: Array) -> None:
     """int32 (variants, channels, rows) to floats (variants, outputs, rows).
 
     `scales[output]` holds the unit of its first channel, that of its second or 0, and its base.
+    `sums` may be stored row by row: an item is small enough to be turned round in the cache.
     """
     n_variants, n_outputs, n_rows = margins.shape
-    for item in range(team.number, n_variants * n_outputs, team.size):
-        variant, output = np.uint64(item // n_outputs), item % n_outputs
-        coarse, fine, offset = scales[output, 0], scales[output, 1], scales[output, 2]
-        out = margins[variant, output]
-        if sums.shape[1] == n_outputs and divisor == 1:
-            high = sums[variant, output]
-            for row in range(team.lane, n_rows, team.lanes):
-                out[np.uint64(row)] = high[np.uint64(row)] * coarse + offset
-        else:
-            per_output = sums.shape[1] // n_outputs
-            high = sums[variant, output * per_output]
-            low = sums[variant, (output + 1) * per_output - 1]
-            for row in range(team.lane, n_rows, team.lanes):
-                total = high[np.uint64(row)] * coarse + low[np.uint64(row)] * fine
-                out[np.uint64(row)] = total / divisor + offset
+    per_output = sums.shape[1] // n_outputs
+    n_sets = (n_variants + MARGIN_VARIANTS - 1) // MARGIN_VARIANTS
+    for item in range(team.number, n_sets * ((n_rows - 1) // MARGIN_ROWS + 1), team.size):
+        first, start = item // n_sets * MARGIN_ROWS, item % n_sets * MARGIN_VARIANTS
+        count = min(MARGIN_ROWS, n_rows - first)
+        for output in range(n_outputs):
+            coarse, fine, offset = scales[output, 0], scales[output, 1], scales[output, 2]
+            for variant in range(start, min(start + MARGIN_VARIANTS, n_variants)):
+                out = margins[np.uint32(variant), output]
+                high = sums[np.uint32(variant), np.uint32(output * per_output)]
+                low = sums[np.uint32(variant), np.uint32((output + 1) * per_output - 1)]
+                if per_output == 1 and divisor == 1:
+                    for row in range(team.lane, count, team.lanes):
+                        at = np.uint64(first + row)
+                        out[at] = high[at] * coarse + offset
+                else:
+                    for row in range(team.lane, count, team.lanes):
+                        at = np.uint64(first + row)
+                        out[at] = (high[at] * coarse + low[at] * fine) / divisor + offset

@@ -142,7 +142,7 @@ def _walk_rows(
     team: Team, memory: Array, stride: int, block_bits: int, trees: Trees, bundles: Bundles,
     bins: Array, first_row: int, donors: Array, sums: Array,
 ) -> None:  # fmt: skip
-    _, n_channels, n_rows = sums.shape
+    n_rows, n_channels, _ = sums.shape
     n_bundles, width = bundles.variants.shape
     n_slots, block = len(bundles.slot_columns), 1 << block_bits
     changes_at = n_channels + n_slots * width
@@ -178,13 +178,13 @@ def _walk_rows(
                 for channel in range(n_channels if variant >= 0 else 0):
                     at = row * stride + changes_at + (number * n_channels + channel) * width + bit
                     total = memory[np.uint32(row * stride + channel)] + memory[np.uint32(at)]
-                    sums[np.uint32(variant), channel, np.uint64(first + row)] = total
+                    sums[np.uint64(first + row), channel, np.uint32(variant)] = total
         team.wait()
 
 
-@kernel()
+@kernel(lanes=128)
 def walk(team: Team, arguments: tuple[Any, ...]) -> None:
-    """Fill `sums[variant, channel, row]`. `arguments` are those of `_walk_rows` after `memory`.
+    """Fill `sums[row, channel, variant]`. `arguments` are those of `_walk_rows` after `memory`.
 
     A team takes `1 << block_bits` rows at a time, with `stride` int32 of shared memory for each.
     Row i is `bins[first_row + i]`; its donor is `bins[donors[source, i]]`, or
@@ -193,7 +193,7 @@ def walk(team: Team, arguments: tuple[Any, ...]) -> None:
     _walk_rows(team, team.shared, *arguments)
 
 
-@kernel()
+@kernel(lanes=128)
 def walk_spilled(team: Team, spill: Array, arguments: tuple[Any, ...]) -> None:
     """`walk`, for a bundle too large for shared memory: each team has a row of `spill`."""
     _walk_rows(team, spill[team.number], *arguments)
