@@ -1,0 +1,51 @@
+"""Permutation importance on a Dask cluster: many machines or, with dask-cuda, many GPUs."""
+
+from typing import Any, Unpack
+
+from distributed import Client, get_client
+
+from gpu_pfi.integrations.dask.evaluator import ClusterEvaluator
+from gpu_pfi.integrations.dask.tasks import Tasks
+from gpu_pfi.options import Keywords
+
+__all__ = ["permutation_importance"]
+
+
+def permutation_importance(
+    model: Any, X: Any, y: Any, *, client: Client | None = None, **options: Unpack[Keywords]
+) -> Any:
+    """`gpu_pfi.permutation_importance` for data that is spread over a cluster's workers.
+
+    Shuffles span all partitions, so a seed gives the result that it gives on one machine, however
+    the rows are sorted or divided. The model is sent once to each worker.
+
+    Parameters
+    ----------
+    model
+        As on one machine. It must pickle, and predict each row independently of the others.
+    X
+        A Dask array or data frame, on the host or on GPUs. It is computed once, and must fit in
+        the memory of all workers together.
+    y
+        The name of a column of X; or a Dask collection or an array, paired with X by position.
+    client
+        By default the current one.
+    **options
+        Those of `gpu_pfi.permutation_importance`, but for `conditional`, `confidence`, `per_row`
+        and metrics that call the model. `sample_weight` may be a Dask collection. `memory_limit`
+        and `n_jobs` are for each worker, and `device="cuda"` is each worker's own GPU.
+
+    Returns
+    -------
+    Result, or a Comparison where `metric` is a list or a dict.
+
+    Examples
+    --------
+    >>> from dask_cuda import LocalCUDACluster  # doctest: +SKIP
+    >>> with LocalCUDACluster() as cluster, Client(cluster) as client:  # doctest: +SKIP
+    ...     result = permutation_importance(model, frame, "target", client=client)
+    """
+    if not isinstance(client, Client | None):
+        raise TypeError(f"client={client!r} is not a distributed.Client. Pass Client(cluster).")
+    with Tasks(client or get_client()) as tasks:
+        return ClusterEvaluator(tasks, X, y, **options)(model)

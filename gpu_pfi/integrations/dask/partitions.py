@@ -1,0 +1,210 @@
+"""The user's collections, as partitions that stay on their workers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.base import is_dask_collection
+from distributed import Future
+
+from gpu_pfi.arrays import HostArray, to_host
+from gpu_pfi.data import as_vector
+from gpu_pfi.donors import sample_rows
+from gpu_pfi.engines.base import spread
+from gpu_pfi.integrations.dask import summaries
+from gpu_pfi.integrations.dask.rows import Block, WithDonors, join, pack, take, unpack
+from gpu_pfi.integrations.dask.tasks import Tasks
+from gpu_pfi.options import Options, count_samples
+from gpu_pfi.prepared import take_out_target
+from gpu_pfi.targets import Observed, Unscorable, check_length
+
+SAMPLED_ROWS = 256
+
+
+class Partitions:
+    """X, y and the weights, cut at the same rows, after sampling and with no partition empty."""
+
+    def __init__(self, tasks: Tasks, X: Any, y: Any, options: Options) -> None:
+        self._tasks = tasks
+        self._X, self._observed, self.spans = self._align(X, y, options.sample_weight)
+        self.n_rows = self.spans[-1].stop
+        # A row of each partition, joined, has the dtypes and the categories of the whole.
+        firsts = [tasks.submit(take, block, np.arange(1)) for block in self._X]
+        self.template = tasks.submit(_template, *firsts)
+        self.rows: HostArray | None = None
+        count = count_samples(options.n_samples, self.n_rows)
+        if count < self.n_rows:
+            self.rows = sample_rows(self.n_rows, count, options.seed)
+            self._keep_only(self.rows)
+        self._holders = self._find_holders()
+        self.sample = tasks.submit(
+            unpack, self.template, *self.send(spread(self.n_rows, SAMPLED_ROWS))
+        )
+
+    def _align(self, X: Any, y: Any, weights: Any) -> tuple[list[Any], list[Any], list[slice]]:
+        if not isinstance(X, da.Array) and not (is_dask_collection(X) and hasattr(X, "divisions")):
+            raise TypeError(
+                f"X must be a Dask array or data frame; got {type(X).__name__}. For data on one "
+                "machine, use gpu_pfi.permutation_importance."
+            )
+        if y is None:
+            raise TypeError("y is None. Pass the targets, or the name of a column of X.")
+        submit = self._tasks.submit
+        blocks, spans = self._compute(X, "X")
+        n_rows = spans[-1].stop if spans else 0
+        if n_rows < 2:
+            raise Unscorable(f"X has {n_rows} rows, and shuffling needs at least 2.")
+        if isinstance(y, str) or (isinstance(y, int | tuple) and y in getattr(X, "columns", ())):
+            targets = [submit(_target, block, y) for block in blocks]
+            blocks = [submit(_without_target, block, y) for block in blocks]
+        else:
+            targets = self._cut_like(spans, y, "y")
+        shares = [None] * len(spans)
+        if weights is not None:
+            shares = self._cut_like(spans, weights, "sample_weight")
+        observed = [submit(_check, *each) for each in zip(targets, shares, spans, strict=True)]
+        return blocks, observed, spans
+
+    def _compute(self, collection: Any, argument: str) -> tuple[list[Any], list[slice]]:
+        """The partitions that have rows, and which rows those are."""
+        if isinstance(collection, da.Array):
+            if not collection.ndim:
+                raise ValueError(f"{argument} is a single value. Pass one with a row for each row.")
+            whole_rows = collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1))
+            delayed = whole_rows.to_delayed().ravel().tolist()
+        else:
+            delayed = collection.to_delayed()
+        blocks = self._tasks.client.compute(delayed)
+        lengths = self._tasks.each(_count_rows, blocks)
+        kept = [block for block, length in zip(blocks, lengths, strict=True) if length]
+        return kept, _spans(lengths)
+
+    def _cut_like(self, spans: Sequence[slice], values: Any, argument: str) -> list[Any]:
+        if not is_dask_collection(values):
+            values = to_host(as_vector(values, argument))
+            check_length(values, spans[-1].stop, argument)
+            return [self._tasks.submit(np.asarray, values[span]) for span in spans]
+        blocks, own = self._compute(values, argument)
+        check_length(range(own[-1].stop if own else 0), spans[-1].stop, argument)
+        return [
+            self._tasks.submit(_cut_vector, argument, *_overlap(blocks, own, span))
+            for span in spans
+        ]
+
+    def _keep_only(self, rows: HostArray) -> None:
+        submit = self._tasks.submit
+        chosen = np.split(rows, np.searchsorted(rows, [span.start for span in self.spans[1:]]))
+        kept = [
+            (number, some - span.start)
+            for number, (some, span) in enumerate(zip(chosen, self.spans, strict=True))
+            if len(some)
+        ]
+        self._X = [submit(take, self._X[number], some) for number, some in kept]
+        self._observed = [submit(_take_observed, self._observed[n], some) for n, some in kept]
+        self.n_rows, self.spans = len(rows), _spans([len(some) for some in chosen])
+
+    def _find_holders(self) -> list[str | None]:
+        self._tasks.each(_count_rows, self._X)  # waits for them, and raises their errors
+        holders = self._tasks.client.who_has(self._X)
+        return [min(holders.get(block.key, ()), default=None) for block in self._X]
+
+    def holder(self, row: int) -> str | None:
+        return self._holders[int(np.searchsorted([span.stop for span in self.spans], row, "right"))]
+
+    def send(self, wanted: WithDonors | HostArray) -> list[Future]:
+        """Parcels of the wanted rows: one from each worker, however many partitions it has."""
+        held = defaultdict(list)
+        for number, holder in enumerate(self._holders):
+            held[holder].append(number)
+        return [
+            self._tasks.submit(
+                pack,
+                wanted,
+                [self.spans[number] for number in numbers],
+                *(self._X[number] for number in numbers),
+                on=holder,
+                rank=1,  # other workers wait for it
+            )
+            for holder, numbers in held.items()
+        ]
+
+    def local(self, rows: slice) -> list[Future]:
+        """The parcel of rows that are all in one partition, made where that is."""
+        (cut,), block = _overlap(self._X, self.spans, rows)
+        return [self._tasks.submit(_pack_slice, block, cut, on=self.holder(rows.start))]
+
+    def observed(self, rows: slice) -> Future:
+        return self._tasks.submit(
+            _cut_observed, *_overlap(self._observed, self.spans, rows), rank=1
+        )
+
+    @cached_property
+    def by_label(self) -> Observed:
+        return self._summarise(summaries.by_label)
+
+    @cached_property
+    def by_moments(self) -> Observed:
+        return self._summarise(summaries.by_moments)
+
+    def _summarise(self, summary: Callable[[Observed], Observed]) -> Observed:
+        parts = self._tasks.each(summary, self._observed)
+        return summary(summaries.join_observed(*parts).with_some_weight())
+
+
+def _spans(lengths: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(filter(None, lengths), initial=0))]
+
+
+def _overlap(blocks: Sequence[Future], spans: Sequence[slice], rows: slice) -> tuple[Any, ...]:
+    """Which rows to cut from each block that has some of `rows`, followed by those blocks."""
+    found = [
+        (slice(max(rows.start - span.start, 0), min(rows.stop, span.stop) - span.start), block)
+        for block, span in zip(blocks, spans, strict=True)
+        if span.start < rows.stop and rows.start < span.stop
+    ]
+    return [cut for cut, _ in found], *(block for _, block in found)
+
+
+def _count_rows(block: Block) -> int:
+    return int(block.shape[0])
+
+
+def _template(*firsts: Block) -> Block:
+    return take(join(firsts), np.arange(1))
+
+
+def _pack_slice(block: Block, rows: slice) -> tuple[Block, HostArray]:
+    return take(block, rows), np.arange(rows.stop - rows.start, dtype=np.uint32)
+
+
+def _target(block: Block, name: Hashable) -> HostArray:
+    return to_host(take_out_target(block, name)[1])
+
+
+def _without_target(block: Block, name: Hashable) -> Block:
+    table, _ = take_out_target(block, name)
+    return table.view(slice(0, table.n_rows))
+
+
+def _cut_vector(argument: str, cuts: Sequence[slice], *blocks: Any) -> HostArray:
+    pairs = zip(blocks, cuts, strict=True)
+    return np.concatenate([to_host(as_vector(block, argument)[cut]) for block, cut in pairs])
+
+
+def _check(y: HostArray, weights: HostArray | None, span: slice) -> Observed:
+    try:
+        return Observed.checked_part(y, weights, span.stop - span.start)
+    except ValueError as error:
+        raise ValueError(f"In the partition that starts at row {span.start:,}: {error}") from None
+
+
+def _take_observed(observed: Observed, rows: slice | HostArray) -> Observed:
+    return Observed(observed.y[rows], None if observed.weights is None else observed.weights[rows])
+
+
+def _cut_observed(cuts: Sequence[slice], *parts: Observed) -> Observed:
+    return summaries.join_observed(*map(_take_observed, parts, cuts))

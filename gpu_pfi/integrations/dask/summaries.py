@@ -1,0 +1,44 @@
+"""A few weighted rows that stand in for all of y.
+
+A metric that is a sum over rows asks only for y's labels and their weights, or for its mean and
+variance. Bound to a summary that has the same, it finishes sums as if it had seen every row. The
+summary of several summaries is that of all their rows.
+"""
+
+import numpy as np
+
+from gpu_pfi.arrays import HostArray
+from gpu_pfi.devices import Device
+from gpu_pfi.targets import Observed, Targets
+
+
+def join_observed(*parts: Observed) -> Observed:
+    """With weights if the first part has them."""
+    y = np.concatenate([part.y for part in parts])
+    if parts[0].weights is None:
+        return Observed(y, None)
+    return Observed(y, np.concatenate([part.weights for part in parts]))
+
+
+def by_label(observed: Observed) -> Observed:
+    """A row for each label, with the weight of all that have it."""
+    labels = observed.labels()
+    weights = Targets(observed, labels, Device()).class_weights
+    return Observed(np.repeat(labels[:, None], observed.y.shape[1], axis=1), weights)
+
+
+def by_moments(observed: Observed) -> Observed:
+    """Two rows, a standard deviation to either side of the mean."""
+    targets = Targets(observed, None, Device())
+    mean, variance = moments(targets.truth, observed.weights)
+    return Observed(
+        mean + np.outer([-1, 1], np.sqrt(variance)), np.full(2, targets.total_weight / 2)
+    )
+
+
+def moments(values: HostArray, weights: HostArray | None) -> tuple[HostArray, HostArray]:
+    """The mean and variance over the last axis. Rows with no weight at all count equally."""
+    weights = weights if weights is not None and weights.any() else None
+    # From the first value, so that a constant has a variance of exactly 0.
+    mean = values[..., 0] + np.average(values - values[..., :1], axis=-1, weights=weights)
+    return mean, np.average((values - mean[..., None]) ** 2, axis=-1, weights=weights)

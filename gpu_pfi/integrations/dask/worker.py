@@ -1,0 +1,136 @@
+"""What a worker keeps for one call, and the ordinary engines run on an excerpt of the rows."""
+
+import pickle
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from distributed import WorkerPlugin, get_worker
+from distributed.protocol.pickle import dumps
+
+from gpu_pfi.arrays import HostArray
+from gpu_pfi.data import as_table
+from gpu_pfi.devices import Gpu
+from gpu_pfi.engines.base import Engine
+from gpu_pfi.engines.choice import Reading
+from gpu_pfi.engines.linear import LinearEngine
+from gpu_pfi.evaluator import Evaluator
+from gpu_pfi.integrations.dask.rows import Block
+from gpu_pfi.integrations.dask.summaries import join_observed
+from gpu_pfi.options import Keywords, Options
+from gpu_pfi.prepared import Prepared
+from gpu_pfi.targets import Observed
+
+
+class Brief(NamedTuple):
+    """What every worker is told once."""
+
+    model: Any
+    keywords: Keywords
+    names: list[Hashable]
+    groups: list[HostArray]
+    n_rows: int
+    summary: Observed
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What all tasks must agree on, or equal rows would get predictions that are not tied."""
+
+    name: str
+    """Of the `Resident`."""
+
+    fast: bool
+    device: str
+    limit: int | None
+    rounder: float | None = None
+
+
+class Resident(WorkerPlugin):  # type: ignore[misc]
+    """The model stays pickled until a task needs it: plugins are loaded in the event loop."""
+
+    def __init__(self, brief: Brief) -> None:
+        self._pickled = dumps(brief)
+
+    def setup(self, worker: Any) -> None:
+        self.lock = threading.Lock()
+        self.reading: Reading | None = None
+        self._brief: Brief | None = None
+
+    def brief(self) -> Brief:
+        if self._brief is None:
+            self._brief, self._pickled = pickle.loads(self._pickled), b""
+        return self._brief
+
+
+class _Rows(Prepared):
+    def __init__(self, X: Block, observed: Observed, brief: Brief, options: Options) -> None:
+        self.names, self.groups, self.rows = brief.names, brief.groups, None
+        self._hold(as_table(X), observed, brief.n_rows, options)
+
+
+class Excerpt(Evaluator):
+    """The model and the metrics, on some rows."""
+
+    def __init__(self, resident: Resident, terms: Terms, X: Block, observed: Observed) -> None:
+        self._brief, self._terms = resident.brief(), terms
+        worker = get_worker()
+        keywords: Keywords = {**self._brief.keywords, "device": terms.device}
+        if (n_jobs := keywords.get("n_jobs", -1)) < 0:
+            keywords["n_jobs"] = max(1, worker.state.nthreads + 1 + n_jobs)
+        super().__init__(X, observed, **keywords)
+        self.reading = resident.reading = resident.reading or self.read(self._brief.model)
+        self.device = self._choose_device(self.reading)
+        with self.device.active():
+            self.scorers = self.bind_metrics(self.reading.model, self.device)
+            self.limit = terms.limit or self._default_limit(worker.memory_manager.memory_limit)
+
+    def _prepare(self, X: Any, y: Any) -> Prepared:
+        return _Rows(X, y, self._brief, self.options)
+
+    def _default_limit(self, allowance: int | None) -> int:
+        free = self.device.free_memory()
+        # Workers on one machine share its memory, and are restarted if they exceed their own.
+        shared = allowance and not isinstance(self.device, Gpu)
+        return min(free, allowance or free) // 3 if shared else free // 2
+
+    def engine(self) -> Engine:
+        """It gets half of the memory. The rest is for rows and predictions in transit."""
+        model, job = self.reading.model, self._job(self.scorers, self.limit, self.limit // 2)
+        if self._terms.fast:
+            engine = self._fast_engine(self.reading, job, self.limit // 2)
+            if isinstance(engine, LinearEngine) and self._terms.rounder is not None:
+                engine.rounder = self._terms.rounder
+            return engine
+        job = job if model.thread_safe else replace(job, n_jobs=1)  # a worker starts no processes
+        engine = self._stacked_engine(self.reading, job, self.limit // 2)
+        if engine.whole_rows:
+            rows = self.data.table_for(model).stack(slice(0, job.table.n_rows))
+            with rows.swapped([]) as X, model.predicting():
+                model.predict(X, job.outputs)  # a model that fails should say why itself
+            raise ValueError(
+                "The model's prediction for a row depends on the rows that come with it, so the "
+                "rows cannot be divided among workers. Make it deterministic and row by row, or "
+                "use gpu_pfi.permutation_importance on one machine."
+            )
+        return engine
+
+
+@contextmanager
+def excerpt(
+    terms: Terms, X: Block, observed: Sequence[Observed] = (), whole: bool = False
+) -> Iterator[Excerpt]:
+    """One at a time on each worker, which keeps to its memory and never shares the model.
+
+    Unless `observed` is `whole`, the summary of y follows it. Those rows are never scored, but
+    with them every worker knows the same labels and binds the same metrics.
+    """
+    resident = get_worker().plugins[terms.name]
+    with resident.lock:
+        summary = [] if whole else [resident.brief().summary]
+        made = Excerpt(resident, terms, X, join_observed(*observed, *summary))
+        with made.device.active():
+            yield made
+            made.device.wait()
