@@ -2,9 +2,10 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import zip_longest
 from typing import Any
 
@@ -21,8 +22,6 @@ from gpu_pfi.workers import blocks
 
 STACK_ROWS = {"host": 1 << 14, "gpu": 1 << 20}
 STACK_BYTES = {"host": 1 << 24, "gpu": 1 << 29}
-SAMPLED_ROWS = 256
-"""Looked at to tell whether a feature has few values."""
 
 
 class _Kept(threading.local):
@@ -55,7 +54,9 @@ class StackedEngine(Engine):
         self.batch = min(STACK_ROWS[side], by_size, self._caller.rows_in_a_second)
         self.good_rows = min(self.batch, 1024)
         self._not_finite: list[tuple[Variants, Array]] = []
-        self._codes = lru_cache(2 * job.n_jobs)(self._codes_if_few)
+        # A bound method would make a cycle, which holds the stacks until the collector comes by.
+        codes = partial(StackedEngine._codes_if_few, weakref.proxy(self))
+        self._codes = lru_cache(2 * job.n_jobs)(codes)
 
     def best_tile(self, n_variants: int, donors: Donors) -> Tile:
         n_blocks = 1 if self.whole_rows else math.ceil(donors.n_rows / self.batch)
@@ -87,53 +88,52 @@ class StackedEngine(Engine):
         self._refuse_not_finite()
 
     def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
-        runs, source = variants.runs(), sources.tolist()
+        return partial(self._predict, variants, sources, self._skips_rows and not exact)
 
-        def predict(rows: slice, donors: Array) -> Predictions:
-            n_rows, xp = rows.stop - rows.start, self.device.xp
-            donors = to_host(donors) if self._on_host else donors
-            if donors.shape[1] != n_rows:
-                donors = (np if self._on_host else xp).broadcast_to(donors, (len(donors), n_rows))
-            made: Predictions = {}
+    def _predict(
+        self, variants: Variants, sources: HostArray, skips_rows: bool, rows: slice, donors: Array
+    ) -> Predictions:
+        n_rows, made, plain = rows.stop - rows.start, {}, []
+        donors = to_host(donors) if self._on_host else donors
+        keep = partial(self._keep, made, len(variants))
+        for feature, at in variants.runs():
+            with self._blaming([feature], n_rows):
+                if feature == BASELINE:
+                    keep(at, self._baseline(rows))
+                elif skips_rows and (codes := self._codes(feature)) is not None:
+                    changes = find_changes(codes, rows, donors[sources[at]])
+                    keep(at, self._predict_changes(feature, changes, rows))
+                else:
+                    plain += range(at.start, at.stop)
+        chunks, reused = self._chunks(plain, n_rows), not self._writes_to_input
+        for chunk, following in zip_longest(chunks, chunks[1:], fillvalue=plain[:0]):
+            swaps = [
+                Swap(
+                    slice(at.start * n_rows, at.stop * n_rows),
+                    self._groups[feature],
+                    _end_to_end(donors, sources[chunk[at]].tolist(), n_rows),
+                )
+                for feature, at in variants[np.array(chunk)].runs()
+            ]
+            with self._blaming(variants.feature[chunk], n_rows):
+                is_last = len(following) != len(chunk)
+                predictions = self._predict_stack(rows, len(chunk), swaps, is_last)
+            if chunk[-1] - chunk[0] < len(chunk):
+                keep(slice(chunk[0], chunk[-1] + 1), predictions)
+                continue
+            for copy, v in enumerate(chunk):
+                keep(slice(v, v + 1), {k: p[copy : copy + 1] for k, p in predictions.items()})
+        if reused and self._writes_to_input:  # some calls may have read what others wrote
+            return self._predict(variants, sources, skips_rows, rows, donors)
+        self._note_not_finite(variants, made)
+        return made
 
-            def keep(at: slice, predictions: Predictions) -> None:
-                for output, values in predictions.items():
-                    if output not in made:
-                        shape = len(variants), *values.shape[1:]
-                        made[output] = self.workspace.array(output, shape, values.dtype)
-                    made[output][at] = self.device.put(values) if self._moved(values) else values
-
-            plain: list[int] = []
-            for feature, at in runs:
-                with self._blaming([feature], n_rows):
-                    if feature == BASELINE:
-                        keep(at, self._baseline(rows))
-                    elif not exact and (codes := self._codes(feature)) is not None:
-                        keep(at, self._predict_changes(feature, codes, rows, donors[sources[at]]))
-                    else:
-                        plain += range(at.start, at.stop)
-            chunks, reused = self._chunks(plain, n_rows), not self._writes_to_input
-            for chunk, following in zip_longest(chunks, chunks[1:], fillvalue=plain[:0]):
-                swaps = [
-                    Swap(part, self._groups[variants.feature[v]], donors[source[v]])
-                    for v, part in zip(chunk, blocks(len(chunk) * n_rows, n_rows), strict=True)
-                ]
-                with self._blaming(variants.feature[chunk], n_rows):
-                    predictions = self._predict_stack(rows, swaps, len(following) != len(chunk))
-                if chunk[-1] - chunk[0] < len(chunk):
-                    keep(slice(chunk[0], chunk[-1] + 1), predictions)
-                    continue
-                for copy, v in enumerate(chunk):
-                    keep(slice(v, v + 1), {k: p[copy : copy + 1] for k, p in predictions.items()})
-            if reused and self._writes_to_input:  # some calls may have read what others wrote
-                return predict(rows, donors)
-            self._note_not_finite(variants, made)
-            return made
-
-        return predict
-
-    def _moved(self, values: Array) -> bool:
-        return not isinstance(values, self.device.xp.ndarray)
+    def _keep(self, made: Predictions, n_variants: int, at: slice, some: Predictions) -> None:
+        for output, values in some.items():
+            if output not in made:
+                shape = n_variants, *values.shape[1:]
+                made[output] = self.workspace.array(output, shape, values.dtype)
+            made[output][at] = beside(values, made[output])
 
     def _chunks(self, variants: list[int], n_rows: int) -> list[list[int]]:
         """Calls of equal size where possible, so that one stack serves them all."""
