@@ -1,0 +1,150 @@
+"""Tiny versions of the tests, through the whole CUDA path. `test_without_gpu.py` runs them.
+
+By hand: NUMBA_ENABLE_CUDASIM=1 python -m pytest -p tests.cuda.simulator tests/cuda/simulated.py
+"""
+
+import numpy as np
+import pytest
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression, Ridge
+
+import gpu_pfi
+from gpu_pfi.engines import walking
+from tests import pipeline_cases, reference, tree_cases
+from tests import test_engines as engines
+from tests import test_engines_models as models
+from tests import test_exact as exact
+from tests import test_metrics as metrics
+from tests import test_permutations as permutations
+from tests.cuda import cupy_double as cupy
+
+# The kernels' integers are meant to wrap around.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar:RuntimeWarning")
+
+
+def test_the_stand_in_refuses_what_cupy_refuses():
+    array, host = cupy.arange(3), np.arange(3)
+    for misuse in (
+        lambda: np.asarray(array),
+        lambda: array + host,
+        lambda: host + array,
+        lambda: host[array],
+        lambda: cupy.concatenate([array, host]),
+        lambda: array.__setitem__(slice(None), host),
+    ):
+        with pytest.raises(TypeError):
+            misuse()
+
+
+@pytest.mark.parametrize("n_rows", [7, 1025])
+def test_permutations(n_rows):
+    permutations.test_any_part_on_any_device_is_that_part_of_the_whole(n_rows, "cuda")
+
+
+def test_permutations_of_billions():
+    permutations.test_rows_past_two_billion_have_donors("cuda")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("xgboost-float32", "xgboost-one-hot-splits", "lightgbm-zero-as-missing"),
+        *("forest-multiclass", "histogram-category-codes", "linear-float32", "linear-sparse"),
+        "linear-logistic-classes",
+    ],
+)
+def test_models(name):
+    model, X, y = tree_cases.CASES[name](0)
+    models.check_case(model, X[:21], y[:21], "linear" if "linear" in name else "forest", "cuda")
+
+
+@pytest.mark.parametrize("name", ["one_hot_forest", "pandas_output", "one_hot_neighbours"])
+def test_pipelines(name):
+    model, X, y, engine = pipeline_cases.CASES[name](0)
+    models.check_case(model, X[-15:], y[-15:], engine, "cuda")
+
+
+@pytest.mark.parametrize("engine", engines.ENGINES)
+@pytest.mark.parametrize("shape", [(2, 1, 1), (5, 3, 35)])
+def test_shapes(shape, engine):
+    engines.test_every_shape_equals_the_loop(*shape, engine, "cuda")
+
+
+@pytest.mark.parametrize("engine", engines.ENGINES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_data_on_the_device(dtype, engine):
+    model, X, y = engines.regression(engine, 21)
+    X = X.astype(dtype)
+    result = engines.run(model, cupy.asarray(X), cupy.asarray(y), "auto", engine=engine)
+    assert result.device == ("cpu" if engine == "stacked" else "cuda:0")
+    reference.assert_matches(result, engines.squared_errors(model, X, y), engines.ROUNDING)
+
+
+def test_a_group_too_wide_for_shared_memory(monkeypatch):
+    monkeypatch.setattr(walking, "SHARED_ON_GPU", 8)
+    model, X, y = engines.regression("forest", 9)
+    result = engines.run(model, X, y, "cuda", features={"all": range(5)})
+    expected = engines.squared_errors(model, X, y, [list(range(5))])
+    reference.assert_matches(result, expected, engines.ROUNDING)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_metrics(weighted):
+    metrics.test_regression_metrics(3, weighted, "cuda")
+    metrics.test_classification_metrics(2, "ash", True, weighted, "cuda")
+    metrics.test_classification_metrics(4, None, True, weighted, "cuda")
+    metrics.test_float32_scores_of_both_signs_are_ranked(2, weighted, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("engine", "model", "target"),
+    [
+        ("forest", exact.forest(), "value"),
+        ("forest", exact.forest(RandomForestClassifier), "classes"),
+        ("linear", Ridge(), "value"),
+        ("linear", LogisticRegression(), "binary"),
+        ("stacked", Ridge(), "value"),
+    ],
+)
+def test_exact(engine, model, target):
+    names = ["mse", "mae"] if target == "value" else ["brier"]
+    case = exact.fitted(model, target, n_rows=11)
+    exact.check_exact(*case, [[0], [3], [1, 2]], names, True, engine, "cuda")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("metric", ["auc", "logloss"])
+def test_intervals_equal_those_of_the_cpu(metric, dtype):
+    case = metrics.classification(2, ties=True, n_rows=30, dtype=dtype)
+    options = {"metric": metric, "confidence": 0.9, "per_row": True}
+    found, expected = (metrics.run(*case, device, **options) for device in ("cuda", "cpu"))
+    assert (np.diff(expected.interval) > 0).all()
+    np.testing.assert_allclose(found.interval, expected.interval, atol=1e-12)
+    np.testing.assert_allclose(found.row_importances, expected.row_importances, atol=1e-12)
+
+
+@pytest.mark.parametrize("metric", ["mse", "auc", "logloss", "f1"])
+def test_only_scores_leave_the_device_and_no_feature_adds_a_transfer(metric):
+    # More than the sample of rows on which a function is first tried out.
+    n_rows, rng = 1100, np.random.default_rng(0)
+    y = rng.integers(2, size=n_rows)
+
+    def function(X):
+        assert isinstance(X, cupy.ndarray)
+        return 1 / (1 + (X[:, 0] + X[:, 1]) ** 2)
+
+    options = (
+        {"output": "value"} if metric == "mse" else {"output": "probability", "classes": [0, 1]}
+    )
+
+    def transfers(n_features):
+        data = cupy.asarray(rng.normal(size=(n_rows, n_features))), cupy.asarray(y)
+        cupy.to_host.clear()
+        cupy.to_device.clear()
+        result = metrics.run(gpu_pfi.Predictor(function, **options), *data, "auto", metric=metric)
+        assert (result.engine, result.device) == ("stacked", "cuda:0")
+        assert max(cupy.to_host + cupy.to_device) < n_rows
+        return len(cupy.to_host), len(cupy.to_device)
+
+    metrics.run(*metrics.regression(), "cuda")  # only the first call tries the GPU out
+    assert transfers(6) == transfers(2)
