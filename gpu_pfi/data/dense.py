@@ -193,10 +193,7 @@ class BufferStack(Stack):
     @contextmanager
     def swapped(self, swaps: Sequence[Swap]) -> Iterator[Any]:
         buffer = self._buffer
-        wanted = {
-            (swap.at.indices(len(buffer)), *swap.columns.tolist()): swap
-            for swap in _joined(swaps, buffer)
-        }
+        wanted = {(swap.at.indices(len(buffer)), *swap.columns.tolist()): swap for swap in swaps}
         # Restoring waits until now, since the next repeat often overwrites the very same places.
         for place in self._displaced.keys() - wanted.keys():
             at, columns, own = self._displaced.pop(place)
@@ -206,24 +203,8 @@ class BufferStack(Stack):
                 columns = _as_index(swap.columns, buffer)
                 self._displaced[place] = swap.at, columns, buffer[swap.at, ..., columns].copy()
             at, columns, _ = self._displaced[place]
-            buffer[at, ..., columns] = self._gather(columns, swap.donors)
+            buffer[at, ..., columns] = self._gather(columns, beside(swap.donors, buffer))
         yield self._wrap(buffer)
-
-
-def _joined(swaps: Sequence[Swap], buffer: Array) -> list[Swap]:
-    """Neighbouring swaps of the same columns as one, which takes fewer calls and launches."""
-    runs: list[tuple[slice, HostArray, list[Array]]] = []
-    for at, columns, donors in swaps:
-        start, stop, step = at.indices(len(buffer))
-        parts = [beside(donors, buffer)]
-        if runs and step == 1:
-            last, last_columns, last_parts = runs[-1]
-            if (last.stop, last.step) == (start, 1) and np.array_equal(last_columns, columns):
-                runs.pop()
-                start, parts = last.start, last_parts + parts
-        runs.append((slice(start, stop, step), columns, parts))
-    join = namespace(buffer).concatenate
-    return [Swap(at, cols, join(parts) if parts[1:] else parts[0]) for at, cols, parts in runs]
 
 
 def _as_index(columns: HostArray, array: Array) -> Columns:

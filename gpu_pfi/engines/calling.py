@@ -17,6 +17,7 @@ from gpu_pfi.engines.base import Predictions, agree, spread
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.models import Model, Output
 
+WORTH_A_SECOND_TRIAL = 1e-5
 WORTH_THREADS = 0.02
 WORTH_PROCESSES = 0.1
 STARTING_PROCESSES = 1.0
@@ -46,6 +47,8 @@ class Caller:
     def _try_out(self) -> bool:
         try:
             self._expected = self._timed(self._rows)
+            if self._model.rowwise and self._seconds_per_row > WORTH_A_SECOND_TRIAL:
+                self._timed(self._rows[:1])
             return self._model.rowwise or self._is_independent()
         except Exception as error:
             if not is_out_of_memory(error) or len(self._rows) < 8:
@@ -77,7 +80,11 @@ class Caller:
         wall, cpu = time.perf_counter(), time.process_time()
         predictions = self._sample(rows, copies)
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        if not 0 < self._seconds_per_row < wall / len(rows):
+        if len(rows) * 16 < len(self._rows):
+            # Nearly all of such a call is what any call costs, and a stack pays that seldom.
+            whole = self._seconds_per_row
+            self._seconds_per_row = max(whole - wall / len(self._rows), whole / 16)
+        elif not 0 < self._seconds_per_row < wall / len(rows):
             self._seconds_per_row, self._cores = wall / len(rows), cpu / wall
         return predictions
 

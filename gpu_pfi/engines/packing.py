@@ -86,7 +86,7 @@ def _bin_tests(
     members: tuple[HostArray, HostArray],
     n_columns: int,
 ) -> tuple[HostArray, HostArray, HostArray]:
-    """Write each split's LOW and SPAN. Returns the cuts, where each column's start, and the sets."""
+    """Write each split's LOW and SPAN. Returns `cuts`, `first_cut` and the sets."""
     member_nodes, codes = members
     is_set = np.zeros(len(nodes), bool)
     is_set[member_nodes] = True

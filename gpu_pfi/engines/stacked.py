@@ -2,7 +2,6 @@
 
 import math
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -11,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, to_host
+from gpu_pfi.arrays import Array, HostArray, beside, namespace, to_host
 from gpu_pfi.data import Stack, Swap, Table
 from gpu_pfi.donors import BASELINE, Donors, Variants
 from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile
 from gpu_pfi.engines.calling import Caller
+from gpu_pfi.engines.few_values import Changes, codes_if_few, find_changes
 from gpu_pfi.errors import NoClass
 from gpu_pfi.models import Model
 from gpu_pfi.workers import blocks
@@ -47,16 +47,17 @@ class StackedEngine(Engine):
         self._caller = Caller(model, table, job.outputs, job.n_jobs)
         self.whole_rows = not self._caller.independent
         self._writes_to_input = self.whole_rows
-        self._unchecked = self._untried = not model.rowwise
+        self._unchecked = not model.rowwise
+        self._tried: set[int] = set()
 
         side = "host" if self._on_host else "gpu"
         by_size = max(STACK_BYTES[side] // max(table.row_bytes, 1), 256)
         self.batch = min(STACK_ROWS[side], by_size, self._caller.rows_in_a_second)
         self.good_rows = min(self.batch, 1024)
         self._not_finite: list[tuple[Variants, Array]] = []
-        # A bound method would make a cycle, which holds the stacks until the collector comes by.
-        codes = partial(StackedEngine._codes_if_few, weakref.proxy(self))
-        self._codes = lru_cache(2 * job.n_jobs)(codes)
+        self._codes = lru_cache(2 * job.n_jobs)(partial(codes_if_few, job))
+        # On a GPU, counting the rows that change would make the host wait.
+        self._skips_rows = not self.whole_rows and self._on_host and job.table.gpu_index is None
 
     def best_tile(self, n_variants: int, donors: Donors) -> Tile:
         n_blocks = 1 if self.whole_rows else math.ceil(donors.n_rows / self.batch)
@@ -93,7 +94,9 @@ class StackedEngine(Engine):
     def _predict(
         self, variants: Variants, sources: HostArray, skips_rows: bool, rows: slice, donors: Array
     ) -> Predictions:
-        n_rows, made, plain = rows.stop - rows.start, {}, []
+        n_rows = rows.stop - rows.start
+        made: Predictions = {}
+        plain: list[int] = []
         donors = to_host(donors) if self._on_host else donors
         keep = partial(self._keep, made, len(variants))
         for feature, at in variants.runs():
@@ -141,21 +144,24 @@ class StackedEngine(Engine):
         fitting = (size for size in range(most, most // 2, -1) if len(variants) % size == 0)
         return [variants[part] for part in blocks(len(variants), next(fitting, most))]
 
-    def _predict_stack(self, rows: slice, swaps: list[Swap], is_last: bool) -> Predictions:
-        """What a model writes to a stack stays there, so a tile's last call on it shows it."""
-        copies, kept = len(swaps), self._kept
-        key = rows.start, rows.stop, copies
+    def _predict_stack(
+        self, rows: slice, copies: int, swaps: list[Swap], is_last: bool
+    ) -> Predictions:
+        """What a model writes to a stack stays there, so a tile's last call on it shows it. A GPU
+        is waited for only at the first call on some rows."""
+        kept, key = self._kept, (rows.start, rows.stop, copies)
+        check = (is_last and self._on_host) or rows.start not in self._tried
         if self._writes_to_input or kept.stack is None or kept.stack[0] != key:
             kept.stack = None
             kept.stack = key, self._table.stack(rows, copies)
         try:
             with kept.stack[1].swapped(swaps) as X:
                 predictions = self._caller.predict(X, copies)
-                if (is_last or self._untried) and self._unchecked and not self._writes_to_input:
+                if check and self._unchecked and not self._writes_to_input:
                     with self._table.stack(rows, copies).swapped(swaps) as untouched:
                         if not self._table.same(X, untouched):
                             self._writes_to_input = True
-                    self._untried = False
+                    self._tried.add(rows.start)
         except BaseException:
             kept.stack = None
             raise
@@ -167,47 +173,17 @@ class StackedEngine(Engine):
                 self._kept.baseline = rows, _copied(self._caller.predict(X, 1))
         return self._kept.baseline[1]
 
-    def _codes_if_few(self, feature: int) -> HostArray | None:
-        """The feature's codes, if many shuffled rows would keep their value or repeat one."""
-        table, columns = self.job.table, self.job.groups[feature]
-        if self.whole_rows or not self._on_host or table.gpu_index is not None:
-            return None  # on a GPU, counting the changed rows would make the host wait
-        if 48 * table.n_rows * self.job.n_jobs > self.job.memory:
-            return None
-        counts = np.bincount(table.codes(columns, slice(0, SAMPLED_ROWS)))
-        if len(counts) > 12 and counts.max() < 0.6 * counts.sum():
-            return None
-        codes = table.codes(columns, slice(0, table.n_rows))
-        return np.asarray(codes, np.min_scalar_type(codes.max()))
-
-    def _predict_changes(
-        self, feature: int, codes: HostArray, rows: slice, donors: HostArray
-    ) -> Predictions:
-        """Predict only the rows whose value changes, and each (row, new value) only once."""
-        given, own = codes[donors], codes[rows]
-        n_values, n_rows = int(max(given.max(), own.max())) + 1, len(own)
-        row = np.arange(n_rows)
-        if n_values <= 2 * len(donors):  # pairs are laid out by value, else by repeat
-            at = given.astype(np.intp) * n_rows + row
-            pairs = np.full((n_values, n_rows), -1)
-            pairs.ravel()[at] = donors
-            pairs[own, row] = -1
-        else:
-            at = np.arange(donors.size).reshape(donors.shape)
-            pairs = np.where(given == own, -1, donors)
-        changed = np.flatnonzero(pairs >= 0)
-        place = np.tile(row, len(pairs))
-        place[changed] = n_rows + np.arange(len(changed))
-
-        parts = [self._baseline(rows)]
-        for part in blocks(len(changed), min(self._copies(n_rows), len(donors)) * n_rows):
+    def _predict_changes(self, feature: int, changes: Changes, rows: slice) -> Predictions:
+        parts, n_rows = [self._baseline(rows)], rows.stop - rows.start
+        size = min(self._copies(n_rows), len(changes.places)) * n_rows
+        for part in blocks(len(changes.rows), size):
             swap = Swap(
-                slice(0, part.stop - part.start), self._groups[feature], pairs.flat[changed[part]]
+                slice(0, part.stop - part.start), self._groups[feature], changes.donors[part]
             )
-            with self._table.stack(rows.start + changed[part] % n_rows).swapped([swap]) as X:
+            with self._table.stack(changes.rows[part]).swapped([swap]) as X:
                 parts.append(_copied(self._caller.predict(X, 1)))
         joined = {k: np.concatenate([to_host(p[k][0]) for p in parts], axis=1) for k in parts[0]}
-        return {k: values.take(place[at], axis=1).swapaxes(0, 1) for k, values in joined.items()}
+        return {k: all_.take(changes.places, axis=1).swapaxes(0, 1) for k, all_ in joined.items()}
 
     def _note_not_finite(self, variants: Variants, made: Predictions) -> None:
         for values in made.values():
@@ -244,3 +220,13 @@ def not_finite(fault: str, feature: int, names: Sequence[Any]) -> ValueError:
 def _copied(predictions: Predictions) -> Predictions:
     """For keeping: a model may hand back the same buffer on its next call."""
     return {output: values.copy() for output, values in predictions.items()}
+
+
+def _end_to_end(donors: Array, sources: list[int], n_rows: int) -> Array:
+    """The donors of several variants as one vector; where they are neighbours, with no copy."""
+    first, xp = sources[0], namespace(donors)
+    if sources == list(range(first, first + len(sources))):
+        chosen = donors[first : first + len(sources)]
+    else:
+        chosen = xp.stack([donors[source] for source in sources])
+    return xp.broadcast_to(chosen, (len(sources), n_rows)).reshape(-1)
