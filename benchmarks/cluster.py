@@ -52,7 +52,7 @@ def place(client: Client, values: Any) -> Any:
 
 
 def bytes_moved(client: Client, call: Callable[[], object]) -> int:
-    """What the workers receive from each other during a call."""
+    """What the workers send during a call: to each other, and a little to the client."""
 
     def so_far() -> int:
         counts = client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total)
