@@ -1,5 +1,8 @@
 """What every engine promises, on random models and awkward shapes."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import numpy as np
 import pytest
 from sklearn.ensemble import ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor
@@ -7,9 +10,11 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.tree import DecisionTreeRegressor
 
 import gpu_pfi
+from gpu_pfi.engines.forest import ForestEngine
 from tests import reference
 
 ENGINES = ["forest", "linear", "stacked"]
+FOREST_KERNELS = ["steps", "trace", "walk"]
 ROUNDING = 1e-6
 
 
@@ -28,6 +33,19 @@ def regression(engine, n_rows=200, n_columns=5, seed=0):
 def run(model, X, y, device, **options):
     defaults = {"metric": "mse", "n_repeats": 3, "seed": 0, "device": device}
     return gpu_pfi.permutation_importance(model, X, y, **defaults | options)
+
+
+@contextmanager
+def preferring(kernel):
+    """The forest engine takes this kernel wherever it can serve, even if another is sooner."""
+    costs = ForestEngine._row_nanoseconds
+
+    def biased(engine):
+        assert costs(engine).keys() <= set(FOREST_KERNELS)
+        return {name: cost * (name != kernel) for name, cost in costs(engine).items()}
+
+    with mock.patch.object(ForestEngine, "_row_nanoseconds", biased):
+        yield
 
 
 def squared_errors(model, X, y, groups=None, n_repeats=3):
@@ -52,6 +70,18 @@ def test_many_groups_and_many_repeats_of_groups_equal_the_loop(n_columns, n_repe
     result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=n_repeats)
     assert result.engine == "forest"
     reference.assert_matches(result, squared_errors(model, X, y, groups, n_repeats), ROUNDING)
+
+
+@pytest.mark.parametrize("kernel", FOREST_KERNELS)
+@pytest.mark.parametrize("n_columns", [1, 3])
+def test_more_thresholds_than_shared_memory_holds_equal_the_loop(n_columns, kernel, device):
+    _, X, y = regression("linear", 14_000, n_columns)
+    model = ExtraTreesRegressor(1, random_state=0).fit(X, y)
+    assert model.estimators_[0].get_n_leaves() > 48 * 1024 // 4
+    X, y = X[:70] + 0.01, y[:70]
+    with preferring(kernel):
+        result = run(model, X, y, device, engine="forest")
+    reference.assert_matches(result, squared_errors(model, X, y), ROUNDING)
 
 
 def test_a_group_too_wide_for_shared_memory_equals_the_loop(device):

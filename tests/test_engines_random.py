@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from sklearn import ensemble, linear_model
 
-import gpu_pfi
 from tests import reference, tree_cases
+from tests.test_engines import FOREST_KERNELS, preferring, run
 
 N_FITTED, N_ROWS = 300, 60
 
@@ -78,23 +78,17 @@ def test_a_random_model_equals_the_loop(library, seed, device):
     metric, method = ("brier", "predict_proba") if n_classes else ("mae", "predict")
     singles = [[column] for column in range(5)]
     overlapping = [list(rng.choice(6, size, replace=False)) for size in (2, 3, 5)]
+    engine, kernels = ("linear", [None]) if library == "linear" else ("forest", FOREST_KERNELS)
     for groups in singles, overlapping:
-        result = gpu_pfi.permutation_importance(
-            model,
-            X,
-            y,
-            metric=metric,
-            features=dict(enumerate(groups)),
-            n_repeats=2,
-            seed=seed,
-            device=device,
-        )
-        assert result.engine == ("linear" if library == "linear" else "forest")
         answers = reference.responses(model, X, method, groups, 2, seed)
-        expected = reference.apply(
-            lambda a: reference.score(metric, y, a, range(n_classes)), answers
+        baseline, scores = reference.apply(
+            lambda answer: reference.score(metric, y, answer, range(n_classes)), answers
         )
         # Neither metric moves by more than a small multiple of the predictions' own rounding.
         rounding = 8 * np.finfo(np.float32).eps * np.abs(answers[1]).mean() * max(n_classes, 1)
-        np.testing.assert_allclose(result.baseline, expected[0], rtol=0, atol=rounding)
-        np.testing.assert_allclose(result.scores, expected[1], rtol=0, atol=rounding)
+        options = {"features": dict(enumerate(groups)), "n_repeats": 2, "seed": seed}
+        for kernel in kernels if groups is singles else [None]:
+            with preferring(kernel):
+                result = run(model, X, y, device, metric=metric, engine=engine, **options)
+            np.testing.assert_allclose(result.baseline, baseline, rtol=0, atol=rounding)
+            np.testing.assert_allclose(result.scores, scores, rtol=0, atol=rounding)

@@ -9,6 +9,9 @@ import numpy as np
 import gpu_pfi_kernels
 from gpu_pfi_kernels.kernel import Kernel
 
+CPU_ONLY = {"steps.steps"}
+"""No engine gives these to a GPU."""
+
 
 def name_of(kernel):
     return f"{kernel.body.__module__.rpartition('.')[2]}.{kernel.body.__name__}"

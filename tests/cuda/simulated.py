@@ -9,7 +9,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import gpu_pfi
-from gpu_pfi.engines import walking
+from gpu_pfi.devices import Gpu
 from tests import pipeline_cases, reference, tree_cases
 from tests import test_engines as engines
 from tests import test_engines_models as models
@@ -80,11 +80,12 @@ def test_data_on_the_device(dtype, engine):
     reference.assert_matches(result, engines.squared_errors(model, X, y), engines.ROUNDING)
 
 
-def test_a_group_too_wide_for_shared_memory(monkeypatch):
-    monkeypatch.setattr(walking, "SHARED_ON_GPU", 8)
+@pytest.mark.parametrize("groups", [[[0], [1]], [[0, 1, 2, 3]]])
+def test_features_too_large_for_shared_memory(groups, monkeypatch):
+    monkeypatch.setattr(Gpu, "team_memory", 8)
     model, X, y = engines.regression("forest", 9)
-    result = engines.run(model, X, y, "cuda", features={"all": range(5)})
-    expected = engines.squared_errors(model, X, y, [list(range(5))])
+    result = engines.run(model, X, y, "cuda", features=dict(enumerate(groups)))
+    expected = engines.squared_errors(model, X, y, groups)
     reference.assert_matches(result, expected, engines.ROUNDING)
 
 

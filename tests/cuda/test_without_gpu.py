@@ -21,7 +21,7 @@ from tests.cuda import kernels
 pytestmark = pytest.mark.xdist_group("simulator")  # so that it runs once
 
 ARCHITECTURES = "sm_80", "sm_90"
-INTEGER_MODULES = "walk", "steps"
+INTEGER_MODULES = "walk", "trace"
 """Their sums must not depend on order, and many cards are slow at float64."""
 
 
@@ -46,7 +46,7 @@ def simulation(tmp_path_factory, pytestconfig):
 def test_the_simulator_runs_every_kernel_and_equals_the_loop(simulation):
     finished, launches = simulation
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert launches.keys() == kernels.every_kernel().keys()
+    assert launches.keys() == kernels.every_kernel().keys() - kernels.CPU_ONLY
 
 
 def test_every_kernel_compiles_and_keeps_its_values_in_registers(simulation, monkeypatch):
@@ -55,10 +55,10 @@ def test_every_kernel_compiles_and_keeps_its_values_in_registers(simulation, mon
     # Compiling a device function asks for the current card. Later cards read the same PTX.
     card = SimpleNamespace(compute_capability=(8, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: card)
-    faults = []
-    for name, kernel in kernels.every_kernel().items():
-        dispatcher = compiled(kernel)
-        for described in simulation[1][name]:
+    faults, every_kernel, (_, launches) = [], kernels.every_kernel(), simulation
+    for name in sorted(every_kernel.keys() - kernels.CPU_ONLY):
+        dispatcher = compiled(every_kernel[name])
+        for described in launches[name]:
             types = tuple(map(dispatcher.typeof_pyval, (1, kernels.example(described))))
             ptx, _ = cuda.compile_ptx(dispatcher.py_func, types, cc=card.compute_capability)
             if name.partition(".")[0] in INTEGER_MODULES and ".f64" in ptx:
