@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ import numpy as np
 
 from gpu_pfi.arrays import Array, to_host
 from gpu_pfi_kernels.kernel import Kernel
+
+_IDLE_STREAMS: defaultdict[int, list[Any]] = defaultdict(list)
 
 
 @dataclass(frozen=True)
@@ -179,12 +182,20 @@ class Gpu(Device):
 
     @contextmanager
     def side_by_side(self) -> Iterator[None]:
-        # A stream for each thread lets one task's copies overlap another's kernels.
-        with self.active(), self.xp.cuda.Stream.ptds:
+        # A stream for each task lets its copies overlap another's kernels. Streams are reused, as
+        # CuPy keeps freed memory for the stream that it was used on.
+        idle = _IDLE_STREAMS[self.index]
+        with self.active():
             try:
-                yield
+                stream = idle.pop()
+            except IndexError:
+                stream = self.xp.cuda.Stream(non_blocking=True)
+            try:
+                with stream:
+                    yield
             finally:
-                self.wait()
+                stream.synchronize()
+                idle.append(stream)
 
     def wait(self) -> None:
         self.xp.cuda.get_current_stream().synchronize()

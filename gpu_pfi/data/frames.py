@@ -104,7 +104,13 @@ class _FrameTable(Table):
         if not self._all_numeric():
             return self
         values = side_by_side([self.column(position) for position in range(len(self.names))])
-        return self if values is None else DenseTable(values, names=self.names).on_gpu()
+        if values is None:
+            return self
+        # LightGBM rounds an array of integers to float32, but not a frame of them.
+        whole = values.dtype.kind in "iu" and self.gpu_index is None
+        if whole and max(int(values.max()), -int(values.min())) > 2**24:
+            return self
+        return DenseTable(values, names=self.names).on_gpu()
 
     def _container(self, frame: Any) -> Any:
         return self._series(frame, 0) if self._lone else frame

@@ -93,8 +93,11 @@ class Engine(ABC):
         self.batch, self.workspace = batch // 2, Workspace(self.device)
 
     def running(self) -> AbstractContextManager[object]:
-        """Held around all tiles. It may raise, at its end, for faults that the tiles only noted."""
+        """Held around all tiles."""
         return nullcontext()
+
+    def raise_faults(self) -> None:  # noqa: B027
+        """Raise for faults that tiles only noted, so as not to wait for a GPU."""
 
     def distinct(self, feature: int) -> Distinct:
         table, columns = self.job.table, self.job.groups[feature]

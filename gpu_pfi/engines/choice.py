@@ -39,7 +39,7 @@ class Reading:
         try:
             return read(self.split.final if self.split else self.model.original)
         except Unsupported as reason:
-            return reason
+            return Unsupported(str(reason))  # its traceback would keep the callers' arrays alive
 
     @cached_property
     def _packed(self) -> Packed:

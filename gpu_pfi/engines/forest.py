@@ -20,8 +20,9 @@ from gpu_pfi.engines.stepping import Stepper, stepping_bytes
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.pipelines import Split
 from gpu_pfi_kernels.binning import ROWS_AT_ONCE, count_bins, find_bins
+from gpu_pfi_kernels.margins import SIDE, SQUARE, to_margins, turn_to_margins
 from gpu_pfi_kernels.steps import ROWS
-from gpu_pfi_kernels.trees import MARGIN_ROWS, MARGIN_VARIANTS, Trees, to_margins
+from gpu_pfi_kernels.trees import Trees
 
 STEPS_BYTES_PER_NODE = 3 * 40
 """Of the `steps` program, for a forest of usual depth."""
@@ -130,9 +131,13 @@ class ForestEngine(MarginEngine):
             sums = workspace.array("sums", shape if kernel == "steps" else shape[::-1], np.int32)
             for launch in launches:
                 launch((bins, first_row, donors, sums))
-            n_items = math.ceil(n_variants / MARGIN_VARIANTS) * math.ceil(n_rows / MARGIN_ROWS)
-            sums = sums if kernel == "steps" else sums.T
-            device.run(to_margins, n_items, sums, self._scales, self._divisor, margins)
+            arguments = sums, self._scales, self._divisor, margins
+            if kernel == "steps":
+                device.run(to_margins, n_variants, *arguments)
+            else:
+                n_squares = math.ceil(n_variants / SIDE) * math.ceil(n_rows / SIDE)
+                shared = SQUARE * packed.n_channels // self.n_outputs
+                device.run(turn_to_margins, n_squares, *arguments, shared=shared)
 
         return fill
 

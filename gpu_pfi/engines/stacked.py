@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
 from itertools import zip_longest
 from typing import Any
@@ -82,11 +82,8 @@ class StackedEngine(Engine):
     def threads(self, n_predictions: int) -> int:
         return self._caller.threads(n_predictions)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with self._caller.running():
-            yield
-        self._refuse_not_finite()
+    def running(self) -> AbstractContextManager[object]:
+        return self._caller.running()
 
     def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
         return partial(self._predict, variants, sources, self._skips_rows and not exact)
@@ -191,9 +188,9 @@ class StackedEngine(Engine):
                 finite = self.device.xp.isfinite(values).reshape(len(values), -1).all(axis=1)
                 self._not_finite.append((variants, finite))
         if self.device.xp is np or len(self._not_finite) > 1024:  # a GPU is not waited for often
-            self._refuse_not_finite()
+            self.raise_faults()
 
-    def _refuse_not_finite(self) -> None:
+    def raise_faults(self) -> None:
         noted, self._not_finite = self._not_finite, []
         for variants, finite in noted:
             for feature in variants.feature[~to_host(finite)][:1].tolist():

@@ -55,6 +55,7 @@ class Sweep:
                 ):
                     self._add(at, sums)
                     advance((at.stop - at.start) * (rows.stop - rows.start))
+            self._engine.raise_faults()
             if self._whole_outputs:
                 parts = _within(stretch, blocks(stretch.stop - stretch.start, plan.scored))
                 # Users' own metrics stay in the caller's thread.
@@ -92,6 +93,7 @@ class Sweep:
                 if output not in self._gathered:
                     shape = self._plan.gathered, values.shape[1], self._donors.n_rows
                     self._gathered[output] = self._engine.device.xp.empty(shape, values.dtype)
+                    self._engine.device.wait()  # for this stream's earlier use of that memory
             self._gathered[output][self._among_gathered(at), :, rows] = values
         return at, rows, sums
 

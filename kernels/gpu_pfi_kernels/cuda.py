@@ -2,7 +2,7 @@
 
 import importlib
 import warnings
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,12 @@ def compiled(kernel: Kernel) -> Any:
     return cached_jit(cuda.jit, run, f"{body.__name__}_cuda")
 
 
+@lru_cache
+def _stream(gpu: int, handle: int) -> Any:
+    """Kept, since Numba sets up a launch anew for each new stream object."""
+    return cuda.external_stream(handle)
+
+
 def launch(
     kernel: Kernel,
     teams: int,
@@ -64,5 +70,5 @@ def launch(
 ) -> None:
     """Queue a kernel on a stream of a GPU, with `shared` int32 for each team. It does not wait."""
     with cuda.gpus[gpu]:
-        shape = max(teams, MIN_BLOCKS), lanes, cuda.external_stream(stream), 4 * shared
+        shape = max(teams, MIN_BLOCKS), lanes, _stream(gpu, stream), 4 * shared
         compiled(kernel)[shape](teams, arguments)

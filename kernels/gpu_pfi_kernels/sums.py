@@ -107,8 +107,8 @@ def sum_rows(
                 continue
             change = scale * (loss - sums.baseline[at])
             shared = share * change
-            received[at] += shared
-            squares[at] += shared * change
+            team.add(received, at, shared)  # launches on other streams add to the same rows
+            team.add(squares, at, shared * change)
             if len(mine) == n_rows:
                 weight = weights[at] if len(weights) else 1.0
                 team.add(donated, np.uint64(mine[here]), weight * shared)

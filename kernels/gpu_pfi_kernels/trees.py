@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi_kernels.kernel import Array, Team, host_function, kernel, portable
+from gpu_pfi_kernels.kernel import Array, host_function, portable
 
 COLUMN, RIGHT, LOW, SPAN = range(4)
 
@@ -72,36 +72,3 @@ def preorder(
                 stack[depth], stack[depth + 1] = right[node], left[node]
                 depth += 2
     return count
-
-
-MARGIN_ROWS = 256
-MARGIN_VARIANTS = 32
-
-
-@kernel(lanes=MARGIN_ROWS)
-def to_margins(team: Team, sums: Array, scales: Array, divisor: float, margins: Array) -> None:
-    """int32 (variants, channels, rows) to floats (variants, outputs, rows).
-
-    `scales[output]` holds the unit of its first channel, that of its second or 0, and its base.
-    `sums` may be stored row by row: an item is small enough to be turned round in the cache.
-    """
-    n_variants, n_outputs, n_rows = margins.shape
-    per_output = sums.shape[1] // n_outputs
-    n_sets = (n_variants + MARGIN_VARIANTS - 1) // MARGIN_VARIANTS
-    for item in range(team.number, n_sets * ((n_rows - 1) // MARGIN_ROWS + 1), team.size):
-        first, start = item // n_sets * MARGIN_ROWS, item % n_sets * MARGIN_VARIANTS
-        count = min(MARGIN_ROWS, n_rows - first)
-        for output in range(n_outputs):
-            coarse, fine, offset = scales[output, 0], scales[output, 1], scales[output, 2]
-            for variant in range(start, min(start + MARGIN_VARIANTS, n_variants)):
-                out = margins[np.uint32(variant), output]
-                high = sums[np.uint32(variant), np.uint32(output * per_output)]
-                low = sums[np.uint32(variant), np.uint32((output + 1) * per_output - 1)]
-                if per_output == 1 and divisor == 1:
-                    for row in range(team.lane, count, team.lanes):
-                        at = np.uint64(first + row)
-                        out[at] = high[at] * coarse + offset
-                else:
-                    for row in range(team.lane, count, team.lanes):
-                        at = np.uint64(first + row)
-                        out[at] = (high[at] * coarse + low[at] * fine) / divisor + offset

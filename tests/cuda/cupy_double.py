@@ -141,9 +141,19 @@ def get_default_memory_pool():
     return SimpleNamespace(free_bytes=lambda: 0)
 
 
+class Stream(contextlib.nullcontext):
+    ptr = 0
+
+    def __init__(self, non_blocking=False):
+        super().__init__()
+
+    def synchronize(self):
+        pass
+
+
 cuda = SimpleNamespace(
     Device=Device,
-    Stream=SimpleNamespace(ptds=contextlib.nullcontext()),
+    Stream=Stream,
     is_available=lambda: True,
-    get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=lambda: None),
+    get_current_stream=Stream,
 )

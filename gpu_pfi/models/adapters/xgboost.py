@@ -39,7 +39,8 @@ class _Boosters:
         with self._lock:
             if device not in self._on:
                 booster = self._original.copy()
-                booster.set_param("device", device)
+                # The copy never trains, but a GPU refuses one that is set to the exact method.
+                booster.set_param({"device": device, "tree_method": "hist"})
                 self._on[device] = booster
             return self._on[device]
 
