@@ -38,7 +38,10 @@ class Prepared:
         observed = Observed.checked(y, options.sample_weight, table.n_rows)
         self.names, self.groups = resolve_features(options.features, table)
         self.rows: HostArray | None = None
-        count = count_samples(options.n_samples, table.n_rows)
+        try:
+            count = count_samples(options.n_samples, table.n_rows)
+        except ValueError as too_few:  # in one subgroup, this must not lose the others
+            raise Unscorable(str(too_few)) from None
         if count < table.n_rows:
             self.rows = sample_rows(table.n_rows, count, options.seed)
             table, observed = table.take(self.rows), observed.take(self.rows)
