@@ -62,6 +62,16 @@ class Device(contextlib.nullcontext):
         super().__init__(self)
 
 
+class Stream(contextlib.nullcontext):
+    ptr = 0
+
+    def __init__(self, non_blocking=False):
+        super().__init__(self)
+
+    def synchronize(self):
+        pass
+
+
 class ndarray:
     device = Device()
     __hash__ = None
@@ -152,8 +162,5 @@ class Stream(contextlib.nullcontext):
 
 
 cuda = SimpleNamespace(
-    Device=Device,
-    Stream=Stream,
-    is_available=lambda: True,
-    get_current_stream=Stream,
+    Device=Device, Stream=Stream, is_available=lambda: True, get_current_stream=Stream
 )

@@ -80,6 +80,11 @@ def test_data_on_the_device(dtype, engine):
     reference.assert_matches(result, engines.squared_errors(model, X, y), engines.ROUNDING)
 
 
+def test_threads_with_streams_of_their_own(monkeypatch):
+    monkeypatch.setattr("gpu_pfi.engines.calling.WORTH_THREADS", 0)
+    engines.test_every_shape_equals_the_loop(9, 3, 2, "stacked", "cuda")
+
+
 @pytest.mark.parametrize("groups", [[[0], [1]], [[0, 1, 2, 3]]])
 def test_features_too_large_for_shared_memory(groups, monkeypatch):
     monkeypatch.setattr(Gpu, "team_memory", 8)
