@@ -1,0 +1,124 @@
+"""What the callbacks of all training libraries share."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
+from typing import Any, Self, Unpack
+
+import numpy as np
+
+from gpu_pfi.arrays import HostArray
+from gpu_pfi.comparing import side_by_side
+from gpu_pfi.devices import Device, Gpu
+from gpu_pfi.evaluator import Evaluator
+from gpu_pfi.metrics.selection import is_several
+from gpu_pfi.options import Keywords, checked_seed, is_whole, require
+from gpu_pfi.results import Comparison, Result
+
+MEMORY_LIMIT = 1 << 29
+"""A share of what is free would be too much: training may need that memory later."""
+
+OnResult = Callable[[int, Any], object]
+
+
+class Recorder:
+    """Evaluates a model as it is trained. A library's callback calls `_begin`, then `_reach`."""
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        every: int,
+        on_result: OnResult | None = None,
+        **options: Unpack[Keywords],
+    ) -> None:
+        require(is_whole(every, 1), "every", every, "a whole number from 1 up")
+        if on_result is not None and not callable(on_result):
+            raise TypeError(f"on_result must be a function of (step, result); got {on_result!r}.")
+        self.every, self.on_result = int(every), on_result
+        # A copy in another process is built from these, and must get the same shuffles.
+        options["seed"] = checked_seed(options.get("seed"))
+        if isinstance(features := options.get("features"), Iterator):
+            options["features"] = list(features)
+        if options.get("memory_limit") is None:
+            options["memory_limit"] = MEMORY_LIMIT
+        options.setdefault("progress", False)
+        self._X, self._y, self._options = X, y, options
+        self._metric = self._evaluator.options.metric
+        self._results: dict[int, dict[Hashable, Result]] = {}
+        self._step, self._checked = 0, False
+
+    @property
+    def history(self) -> Comparison:
+        """The results of the latest fit by step; with several metrics, by `(step, metric)`."""
+        return side_by_side(self._results, self._metric, "step")
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._X, self._y, **self._options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_evaluator"}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Each clone of an estimator gets a history of its own, and shares the data."""
+        twin = copy.copy(self)
+        vars(twin).update(vars(self), _results=dict(self._results))
+        return twin
+
+    def _begin(self, step: int) -> None:
+        """A fit that goes on from where the last one ended keeps its history."""
+        earlier = self._results if step == self._step else {}
+        self._results = {at: results for at, results in earlier.items() if at <= step}
+        self._step, self._checked = step, False
+
+    def _reach(self, step: int, model: Any) -> None:
+        # Steps may come in twos, or the same one several times.
+        due, self._step = step // self.every > self._step // self.every, step
+        if not due and self._checked:
+            return
+        self._checked = True
+        results = self._apart(self._evaluate if due else self._check, model)
+        if due:
+            self._results[step] = results
+            if self.on_result is not None:
+                several = is_several(self._metric)
+                first = next(iter(results.values()))
+                self.on_result(step, Comparison(results, by="metric") if several else first)
+
+    def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
+        """Call `work` on the model in such a way that its training cannot notice."""
+        raise NotImplementedError
+
+    def _check(self, model: Any) -> None:
+        """A model that does not suit the data or the metric stops the fit at its first step."""
+        self._evaluator.bind_metrics(self._evaluator.read(model).model, Device())
+
+    def _evaluate(self, model: Any) -> dict[Hashable, Result]:
+        results = self._evaluator.evaluate(self._evaluator.read(model))
+        if index := next(iter(results.values())).device.partition(":")[2]:
+            gpu = Gpu(int(index))
+            with gpu.active():
+                gpu.xp.get_default_memory_pool().free_all_blocks()
+        return results
+
+    def _labels_of(self, n_classes: int, classes: HostArray | None) -> HostArray:
+        """What y calls the classes that a Booster numbers."""
+        labels = self._evaluator.data.observed.labels() if classes is None else classes
+        if len(labels) != n_classes:
+            raise ValueError(
+                f"The model has {n_classes} classes, but {'y' if classes is None else 'classes'} "
+                f"holds {len(labels)}: {labels[:10].tolist()}. Pass classes=[...] with the label "
+                "of each of the model's classes, in its order."
+            )
+        return labels
+
+
+def checked_classes(classes: Any) -> HostArray | None:
+    if classes is None:
+        return None
+    labels = np.asarray(classes, dtype=object)
+    distinct = labels.ndim == 1 and len(set(labels.tolist())) == len(labels) >= 2
+    require(distinct, "classes", classes, "a sequence of two or more distinct labels, or None")
+    return labels

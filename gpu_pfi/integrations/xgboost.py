@@ -1,0 +1,82 @@
+"""Importance during XGBoost's training."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Unpack
+
+import xgboost
+
+from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
+from gpu_pfi.models import Model, adapt
+from gpu_pfi.options import Keywords
+
+
+class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: ignore[misc]
+    """Records importances in `history`, for `xgboost.train` and the scikit-learn wrappers.
+
+    A step is the number of rounds in the model. Under distributed training rank 0 alone computes.
+    A pickle of the callback, or of an estimator that holds it, includes `X` and `y`.
+
+    Parameters
+    ----------
+    X, y
+        The rows to score. Missing values must be NaN: a callback is not told of `missing=`.
+    every
+        How many rounds lie between results.
+    on_result
+        Called with `(step, result)`.
+    classes
+        The labels in y of classes 0, 1, ... By default those numbers, or else y's sorted values.
+    **options
+        Those of `permutation_importance`. `memory_limit` is 512 MiB unless given.
+
+    Examples
+    --------
+    >>> callback = ImportanceCallback(X_valid, y_valid, every=50)  # doctest: +SKIP
+    >>> xgboost.XGBRegressor(n_estimators=500, callbacks=[callback]).fit(X, y)  # doctest: +SKIP
+    >>> callback.history.plot()  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        every: int,
+        on_result: OnResult | None = None,
+        classes: Any = None,
+        **options: Unpack[Keywords],
+    ) -> None:
+        super().__init__(X, y, every=every, on_result=on_result, **options)
+        self._classes = checked_classes(classes)
+
+    def before_training(self, model: Any) -> Any:
+        if not isinstance(model, xgboost.Booster):
+            raise TypeError("ImportanceCallback follows one model. Use xgboost.train, not cv.")
+        self._begin(model.num_boosted_rounds())
+        return model
+
+    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        if xgboost.collective.get_rank() == 0:
+            self._reach(model.num_boosted_rounds(), model)
+        return False
+
+    def after_training(self, model: Any) -> Any:
+        # A callback that stops training keeps those after it from seeing the last round.
+        if model.num_boosted_rounds() > self._step:
+            self.after_iteration(model, 0, {})
+        return model
+
+    def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
+        # XGBoost keeps its random generator and its link to the other ranks in the thread. In the
+        # training's own, copying a Booster would reseed the one, and a DMatrix wait on the other.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(lambda: work(self._labelled(model))).result()
+
+    def _labelled(self, booster: Any) -> Model:
+        model = adapt(booster)
+        if model.classes is not None:
+            labels = self._evaluator.data.observed.labels().tolist()
+            if self._classes is not None or not set(labels) <= set(model.classes.tolist()):
+                model.classes = self._labels_of(len(model.classes), self._classes)
+        return model

@@ -1,0 +1,120 @@
+"""An `Evaluator` in a loop: the data is prepared once, and nothing builds up."""
+
+import gc
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numba.core import event
+from sklearn.ensemble import GradientBoostingRegressor
+from sklearn.linear_model import Ridge
+
+import gpu_pfi
+from gpu_pfi.data import as_table
+from gpu_pfi.devices import Gpu
+from gpu_pfi.donors import Shuffles
+from gpu_pfi.targets import Targets
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(1000, 4))
+Y = X[:, 0] + X[:, 1] * X[:, 2] + RANDOM.normal(size=1000)
+
+
+@pytest.fixture(params=["linear", "forest", "stacked"])
+def engine(request):
+    return request.param
+
+
+def model_at(step, engine):
+    """Later steps give other weights, or more and deeper trees."""
+    if engine != "forest":
+        return Ridge(100.0 * step).fit(X, Y)
+    return GradientBoostingRegressor(n_estimators=2 * step, max_depth=step + 2).fit(X, Y)
+
+
+def test_a_changed_model_is_read_again(engine, device):
+    options = {"engine": engine, "device": device, "n_samples": 500, "confidence": 0.9}
+    evaluator, model = gpu_pfi.Evaluator(X, Y, **options), model_at(1, engine)
+    before = evaluator(model)
+    after = evaluator(model.fit(X, Y + 3 * X[:, 3]))
+    expected = gpu_pfi.permutation_importance(model, X, Y, seed=before.seed, **options)
+    assert after.baseline != before.baseline
+    np.testing.assert_array_equal(after.scores, expected.scores)
+    np.testing.assert_allclose(after.interval, expected.interval)
+
+
+def test_200_calls_leave_memory_flat(engine, device):
+    evaluator = gpu_pfi.Evaluator(X, Y, engine=engine, device=device, n_repeats=2, n_jobs=1)
+    models = [model_at(step, engine) for step in (1, 2)]
+
+    def held_after(calls):
+        for call in range(calls):
+            evaluator(models[call % 2])
+        gc.collect()
+        pool = Gpu(0).xp.get_default_memory_pool().used_bytes() if device == "cuda" else 0
+        return tracemalloc.get_traced_memory()[0] + pool
+
+    held_after(2)
+    tracemalloc.start()
+    try:
+        early, late = held_after(20), held_after(180)
+    finally:
+        tracemalloc.stop()
+    assert late - early < 180 * 400  # less than one small array a call
+
+
+def test_a_model_is_let_go_at_once(engine, device):
+    evaluator, model = gpu_pfi.Evaluator(X, Y, engine=engine, device=device), model_at(1, engine)
+    evaluator(model_at(1, engine))
+    gone = weakref.ref(model)
+    gc.disable()  # a cycle would keep a GPU's memory from training until the collector came by
+    try:
+        evaluator(model)
+        del model
+        assert gone() is None
+    finally:
+        gc.enable()
+
+
+def test_a_changed_model_compiles_nothing(engine, device):
+    evaluator = gpu_pfi.Evaluator(X, Y, engine=engine, device=device)
+    evaluator(model_at(1, engine))
+    # The lock is taken to load a function from the disk cache too.
+    with event.install_recorder("numba:compiler_lock") as compiled:
+        for step in 2, 4, 9:
+            assert evaluator(model_at(step, engine)).engine == engine
+    assert not compiled.buffer
+
+
+def test_data_targets_and_shuffles_are_prepared_once(engine, device, monkeypatch):
+    made = []
+
+    def spy(kind, name, counts=lambda self: True):
+        method = getattr(kind, name)
+
+        def counted(self, *arguments):
+            made.extend([name] * counts(self))
+            return method(self, *arguments)
+
+        monkeypatch.setattr(kind, name, counted)
+
+    spy(type(as_table(X)), "on_gpu", lambda table: table.n_rows == len(X))
+    spy(Shuffles, "table", lambda shuffles: shuffles.n_rows == len(X))
+    spy(Targets, "__init__")
+    evaluator = gpu_pfi.Evaluator(X, Y, engine=engine, device=device)
+    for step in 1, 2, 3:
+        evaluator(model_at(step, engine))
+    uploads = device == "cuda" and engine != "stacked"  # scikit-learn predicts on the host
+    assert sorted(made) == ["__init__", *["on_gpu"] * uploads, "table"]
+
+
+def test_threads_may_share_it(engine, device):
+    options = {"engine": engine, "device": device, "seed": 0}
+    models = [model_at(step, engine) for step in (1, 2, 3)] * 2
+    with ThreadPoolExecutor(3) as threads:
+        results = list(threads.map(gpu_pfi.Evaluator(X, Y, **options), models))
+    for model, result in zip(models, results, strict=True):
+        expected = gpu_pfi.permutation_importance(model, X, Y, **options)
+        np.testing.assert_array_equal(result.scores, expected.scores)
