@@ -5,11 +5,11 @@ import time
 
 import cupy
 
-from benchmarks.gpu import sweep
+from benchmarks.gpu import bandwidth, sweep
 from benchmarks.gpu.jobs import ALL_PAIRS_ROWS, JOBS, Row
 from benchmarks.gpu.workload import Workload
 from benchmarks.jobs import REPEATS
-from benchmarks.report import Report, duration, make_parser, size, times
+from benchmarks.report import Report, duration, goal, make_parser, size, times
 
 NOTES = f"""
 Whole warm calls with {REPEATS} repeats, synchronised: the median of 5, or of fewer after 1 s.
@@ -43,6 +43,15 @@ def write_row(report: Report, name: str, row: Row) -> None:
     )
 
 
+def write_bandwidth(report: Report, work: Workload) -> None:
+    report.table("step", "TB/s", "share of the copy's", "target")
+    rates = dict(bandwidth.rates(work))
+    for step, rate in rates.items():
+        share = rate / rates["copy"]
+        target = "" if step == "copy" else goal("70%", share >= 0.7)
+        report.row(step, f"{rate / 1e12:.2f}", f"{share:.0%}", target)
+
+
 def write_sweep(report: Report, work: Workload, deadline: float) -> None:
     report.table("model", "engine", "rows", "cpu", "cuda", "ratio", "error")
     for point in sweep.points(work):
@@ -56,12 +65,12 @@ def write_sweep(report: Report, work: Workload, deadline: float) -> None:
 
 
 def main() -> int:
-    parser = make_parser(__doc__, [*JOBS, "sweep"])
+    parser = make_parser(__doc__, [*JOBS, "bandwidth", "sweep"])
     parser.add_argument("--rows", type=float, default=1, metavar="FACTOR", help="multiply the rows")
     parser.add_argument("--seconds", type=float, default=80, help="start nothing after this long")
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
-    chosen = options.jobs or [*JOBS, "sweep"]
+    chosen = options.jobs or [*JOBS, "bandwidth", "sweep"]
 
     report = Report(options.output)
     report.write(describe_gpu())
@@ -75,6 +84,9 @@ def main() -> int:
             continue
         with report.attempt(name):
             write_row(report, name, JOBS[name](work))
+    if "bandwidth" in chosen:
+        with report.attempt("bandwidth"):
+            write_bandwidth(report, work)
     if "sweep" in chosen:
         with report.attempt("sweep"):
             write_sweep(report, work, deadline)

@@ -1,0 +1,36 @@
+"""The memory-bound steps, beside a plain copy on the same GPU."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import cupy
+
+from benchmarks.gpu.measure import median_seconds
+from benchmarks.gpu.workload import Workload
+from gpu_pfi.data import as_table
+from gpu_pfi.devices import Gpu
+from gpu_pfi.metrics.catalogue import BY_NAME
+from gpu_pfi.targets import Observed, Targets
+
+VARIANTS = 1000
+COPIES = 10
+
+
+def rates(work: Workload) -> Iterator[tuple[str, float]]:
+    """Each step with the bytes that it must read and write in a second. The copy is first."""
+    n_rows, device = len(work.y), Gpu(cupy.cuda.Device().id)
+    rows = slice(0, n_rows)
+    predictions = cupy.random.default_rng(0).random((VARIANTS, 1, n_rows), dtype=cupy.float32)
+
+    def rate(n_bytes: int, call: Callable[[], object]) -> float:
+        call()
+        return n_bytes / median_seconds(call)
+
+    yield "copy", rate(2 * predictions.nbytes, predictions.copy)
+    fill = partial(as_table(work.X).stack, rows, COPIES)
+    yield f"filling a stack of {COPIES} copies", rate((1 + COPIES) * work.X.nbytes, fill)
+    for weights in (None, cupy.ones(n_rows)):
+        targets = Targets(Observed.checked(work.y, weights, n_rows), None, device)
+        scorer = BY_NAME["mse"].build(BY_NAME["mse"], targets, "value")
+        sums = partial(scorer.sums, predictions, rows)  # type: ignore[attr-defined]
+        yield "mse" if weights is None else "mse, weighted", rate(predictions.nbytes, sums)
