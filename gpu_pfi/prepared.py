@@ -1,5 +1,6 @@
 """The user's data, checked once and kept in the forms that each device and model needs."""
 
+import math
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.arrays import Array, HostArray
 from gpu_pfi.conditional import find_strata
 from gpu_pfi.data import Table, as_table
 from gpu_pfi.devices import Device, Gpu
@@ -16,6 +17,7 @@ from gpu_pfi.features import Columns, resolve_features
 from gpu_pfi.models import Model
 from gpu_pfi.options import Options, count_samples
 from gpu_pfi.targets import Observed, Targets, Unscorable
+from gpu_pfi.workers import blocks, do_all
 
 Kept = TypeVar("Kept")
 
@@ -90,10 +92,7 @@ class Prepared:
         shuffles, held = self.shuffles(device), 0
         size = 8 * shuffles.n_rows * shuffles.n_repeats
         if size <= memory // 8:
-            whole = partial(
-                shuffles.table, np.arange(shuffles.n_repeats), slice(0, shuffles.n_rows)
-            )
-            table = self._keep("shuffles", device, whole)
+            table = self._keep("shuffles", device, partial(self._whole_table, shuffles, device))
             shuffles, held = GivenDonors(table, device), size
         if not self._options.conditional:
             return shuffles, held
@@ -102,3 +101,16 @@ class Prepared:
             "strata", Device(), lambda: find_strata(self.table, self.groups, n_jobs)
         )
         return WithinStrata(shuffles, strata, device), held + 2 * size
+
+    def _whole_table(self, shuffles: SharedDonors, device: Device) -> Array:
+        n_rows, repeats = shuffles.n_rows, np.arange(shuffles.n_repeats)
+        if isinstance(device, Gpu) or n_rows * len(repeats) < 50_000:
+            return shuffles.table(repeats, slice(0, n_rows))
+        table, n_jobs = np.empty((len(repeats), n_rows), np.int64), self._options.n_jobs
+
+        def fill(rows: slice) -> None:
+            table[:, rows] = shuffles.table(repeats, rows)
+
+        size = min(max(math.ceil(n_rows / n_jobs), 2048), 1 << 16)
+        do_all(fill, blocks(n_rows, size), device, n_jobs)
+        return table

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
@@ -44,6 +44,12 @@ def in_order(
             yield started.popleft().result()
     finally:
         pool.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt), cancel_futures=True)
+
+
+def do_all(
+    work: Callable[[Task], object], tasks: Sequence[Task], device: Device, n_jobs: int
+) -> None:
+    deque(in_order(work, tasks, device, n_jobs if min(n_jobs, len(tasks)) > 1 else 0), maxlen=0)
 
 
 def blocks(n_items: int, size: int) -> list[slice]:

@@ -13,7 +13,7 @@ from gpu_pfi.metrics.catalogue import BY_NAME
 from gpu_pfi.targets import Observed, Targets
 
 VARIANTS = 1000
-COPIES = 10
+QUEUED = 10
 
 
 def rates(work: Workload) -> Iterator[tuple[str, float]]:
@@ -23,12 +23,16 @@ def rates(work: Workload) -> Iterator[tuple[str, float]]:
     predictions = cupy.random.default_rng(0).random((VARIANTS, 1, n_rows), dtype=cupy.float32)
 
     def rate(n_bytes: int, call: Callable[[], object]) -> float:
-        call()
-        return n_bytes / median_seconds(call)
+        def queue() -> None:  # so that the GPU does not wait for Python
+            for _ in range(QUEUED):
+                call()
 
-    yield "copy", rate(2 * predictions.nbytes, predictions.copy)
-    fill = partial(as_table(work.X).stack, rows, COPIES)
-    yield f"filling a stack of {COPIES} copies", rate((1 + COPIES) * work.X.nbytes, fill)
+        call()
+        return QUEUED * n_bytes / median_seconds(queue)
+
+    size, copy = predictions.nbytes, cupy.empty_like(predictions)
+    yield "copy", rate(2 * size, partial(copy.data.copy_from_device_async, predictions.data, size))
+    yield "filling a stack", rate(2 * work.X.nbytes, partial(as_table(work.X).stack, rows))
     for weights in (None, cupy.ones(n_rows)):
         targets = Targets(Observed.checked(work.y, weights, n_rows), None, device)
         scorer = BY_NAME["mse"].build(BY_NAME["mse"], targets, "value")

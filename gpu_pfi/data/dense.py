@@ -108,7 +108,7 @@ class DenseTable(Table):
             buffer = xp.ascontiguousarray(part)
         else:
             buffer = xp.empty((copies * len(part), *part.shape[1:]), part.dtype)
-            buffer.reshape(copies, *part.shape)[...] = part
+            _repeat(part, buffer.reshape(copies, *part.shape))
         return BufferStack(detached(buffer), self._gather, self._wrap)
 
     def same(self, first: Any, second: Any) -> bool:
@@ -205,6 +205,14 @@ class BufferStack(Stack):
             at, columns, _ = self._displaced[place]
             buffer[at, ..., columns] = self._gather(columns, beside(swap.donors, buffer))
         yield self._wrap(buffer)
+
+
+def _repeat(part: Array, copies: Array) -> None:
+    if on_gpu(part) and part.flags.c_contiguous and part.nbytes >= 1 << 24:
+        for each in copies:  # a plain memory copy is about three times as fast as a broadcast
+            each[...] = part
+    else:
+        copies[...] = part
 
 
 def _as_index(columns: HostArray, array: Array) -> Columns:

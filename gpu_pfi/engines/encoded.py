@@ -10,7 +10,7 @@ from gpu_pfi.arrays import Array, beside, namespace, on_gpu, to_host
 from gpu_pfi.data import Rows
 from gpu_pfi.devices import Gpu, Workspace
 from gpu_pfi.engines.base import Job
-from gpu_pfi.workers import blocks, in_order
+from gpu_pfi.workers import blocks, do_all
 
 
 class Encoded:
@@ -25,14 +25,14 @@ class Encoded:
         dtype: Any = None,
         store: Callable[[Array, Array], None] | None = None,
     ) -> None:
-        """`row_bytes` is what `encode` needs for a row. With no `store`, floats are kept as they are."""
+        """`row_bytes` is what `encode` needs for a row. With no `store`, floats stay floats."""
         self._job, self._encode, self._store = job, encode, store or _copy
         self._workspace = Workspace(job.device)
         table, device = job.table, job.device
         gpu = isinstance(device, Gpu)
-        self._threads = 0 if gpu or job.n_jobs == 1 else job.n_jobs
+        self._threads = 1 if gpu else job.n_jobs
         row_bytes += table.row_bytes
-        room = min(job.memory // (8 * max(self._threads, 4 * gpu, 1)), 1 << (31 if gpu else 25))
+        room = min(job.memory // (8 * max(self._threads, 4 * gpu)), 1 << (31 if gpu else 25))
         self._piece = max(1, room // row_bytes)
         self._piece_row_bytes = row_bytes
 
@@ -97,9 +97,7 @@ class Encoded:
         self._store(self._job.device.put(self._encode(self._job.table.view(rows))), out)
 
     def _each(self, work: Callable[[slice], object], n_rows: int, size: int) -> None:
-        threads = self._threads if size < n_rows else 0
-        for _ in in_order(work, blocks(n_rows, size), self._job.device, threads):
-            pass
+        do_all(work, blocks(n_rows, size), self._job.device, self._threads)
 
 
 def _copy(values: Array, out: Array) -> None:

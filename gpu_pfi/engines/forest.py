@@ -47,7 +47,8 @@ class ForestEngine(MarginEngine):
             arrays = packed.cuts, packed.first_cut, packed.scales
             packed.cache[device] = Trees(*map(device.put, packed.trees)), *map(device.put, arrays)
         self._trees, self._cuts, self._first_cut, self._scales = packed.cache[device]
-        store = partial(_find_bins, device, self._cuts, self._first_cut)
+        self._missing = device.xp.zeros(len(packed.columns), np.int32)
+        store = partial(_find_bins, device, (self._cuts, self._first_cut, self._missing))
         self.encoded = Encoded(job, *self.encoder(packed.columns), np.int32, store)
         self.held = self.encoded.held + packed.nbytes + 8 * len(packed.trees.nodes)
         self._costs = self._row_nanoseconds()
@@ -58,7 +59,7 @@ class ForestEngine(MarginEngine):
         ordinary = np.diff(self._packed.first_cut) + 1
         if self.encoded.whole is None:
             return ordinary + 1
-        return np.asarray(np.maximum(ordinary, to_host(self.encoded.whole.max(axis=0)) + 1))
+        return np.asarray(ordinary + to_host(self._missing))
 
     def _row_nanoseconds(self) -> dict[str, float]:
         """Rough times on one core for a row, by each kernel that can serve all single columns."""
@@ -183,6 +184,6 @@ class ForestEngine(MarginEngine):
         return to_host(counts), to_host(examples)
 
 
-def _find_bins(device: Device, cuts: Array, first_cut: Array, values: Array, bins: Array) -> None:
+def _find_bins(device: Device, columns: tuple[Array, ...], values: Array, bins: Array) -> None:
     n_threads = math.ceil(len(bins) / ROWS_AT_ONCE) * bins.shape[1]
-    device.run_threads(find_bins, n_threads, values, cuts, first_cut, bins)
+    device.run_threads(find_bins, n_threads, values, *columns, bins)

@@ -91,16 +91,17 @@ class LinearEngine(MarginEngine):
             self._starts[variants.feature] * real,
             self._starts[variants.feature + 1] * real,
         )
-        table = self.device.put(np.stack([start, end, sources], axis=1), np.int32)
+        entries = np.stack([np.arange(len(variants)), start, end, sources], axis=1)
+        table = self.device.put(entries[np.argsort(sources, kind="stable")], np.int32)
         terms = self._terms._replace(variants=table, rounder=self.rounder)
 
         def fill(values: Array, first_row: int, donors: Array, margins: Array) -> None:
             n_blocks = math.ceil(margins.shape[2] / ROWS)
-            shape = self.device.teams(shift_margins, n_blocks), 2, ROWS
-            memory = self.workspace.array("memory", shape, np.float64)
-            self.device.run(
-                shift_margins, n_blocks, terms, values, first_row, donors, memory, margins
-            )
+            teams = self.device.teams(shift_margins, n_blocks)
+            own_sums = self.workspace.array("own sums", (teams, ROWS), np.float64)
+            fetched = self.workspace.array("fetched", (teams, 2, ROWS), values.dtype)
+            arguments = terms, values, first_row, donors, own_sums, fetched, margins
+            self.device.run(shift_margins, n_blocks, *arguments)
 
         return fill
 

@@ -10,13 +10,16 @@ from gpu_pfi.arrays import HostArray
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest
-from gpu_pfi_kernels.trees import COLUMN, LOW, RIGHT, SPAN, Trees, preorder
+from gpu_pfi_kernels.trees import COLUMN, LOW, RIGHT, SPAN, Trees, as_words, preorder
 
 
 @dataclass(frozen=True)
 class Packed:
     trees: Trees
     """On the host."""
+
+    nodes: HostArray
+    """int32 (nodes, 4): the same nodes, field by field."""
 
     columns: HostArray
     """The columns of X that the forest tests: those of the bin table."""
@@ -35,7 +38,7 @@ class Packed:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.trees, self.cuts))
+        return sum(array.nbytes for array in (*self.trees, self.nodes, self.cuts))
 
 
 def pack(forest: Forest) -> Packed:
@@ -65,8 +68,10 @@ def pack(forest: Forest) -> Packed:
     per_output = values.shape[1] // forest.leaf_values.shape[1]
     roots = np.append(position[forest.roots], np.int32(len(order)))
     first_channel = (forest.first_output * per_output).astype(np.int32)
-    trees = Trees(nodes.view(np.int64), sets, roots, first_channel, values)
-    return Packed(trees, np.flatnonzero(tested), cuts, first_cut, scales, len(scales) * per_output)
+    trees = Trees(as_words(nodes), sets, roots, first_channel, values)
+    return Packed(
+        trees, nodes, np.flatnonzero(tested), cuts, first_cut, scales, len(scales) * per_output
+    )
 
 
 def _reachable(forest: Forest) -> tuple[HostArray, HostArray]:

@@ -25,7 +25,7 @@ class Stepper:
         while True:
             operations, counts = np.empty((room, 10), np.int32), np.array([0, 0, tables[-1]], "i8")
             compiler.compile_trees(
-                trees.nodes.view(np.int32), trees.sets, trees.roots, tables, notes,
+                packed.nodes, trees.sets, trees.roots, tables, notes,
                 operations, counts, ends[1:],
             )  # fmt: skip
             if counts[compiler.WRITTEN] <= room:
@@ -54,7 +54,7 @@ class Stepper:
     ) -> None:
         """`data` is the kernel's bins, first row, donors and sums."""
         n_blocks = math.ceil(data[-1].shape[2] / ROWS)
-        shape = self._device.teams(steps, n_blocks), self.n_slots, ROWS
+        shape = self._device.teams(steps, n_blocks), self.n_slots * ROWS
         memory = workspace.array("slots", shape, np.int32)
         self._device.run(steps, n_blocks, memory, trees, program, *data)
 

@@ -26,7 +26,7 @@ def plan_layers(
     """`lookups` has a row for each variant: its number, its column or -1, and its source."""
     trees, ordinary = packed.trees, np.diff(packed.first_cut) + 1
     if (device, "stretches") not in packed.cache:
-        nodes = trees.nodes.view(np.int32)
+        nodes = packed.nodes
         stretches, parents = np.zeros((len(nodes), 2), np.int32), np.full(len(nodes), -1, np.int32)
         find_stretches(nodes, ordinary, parents, stretches)
         packed.cache[device, "stretches"] = device.put(stretches.view(np.int64)[:, 0])

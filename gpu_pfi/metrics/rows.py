@@ -5,6 +5,7 @@ that of the sum of a row's mean effects in both roles. With few repeats that sum
 own noise twice, so the variance of one pair over the number of repeats is taken off again.
 """
 
+import math
 import threading
 from typing import Any, NamedTuple
 
@@ -27,19 +28,20 @@ class RowEffects(NamedTuple):
     donated_centre: Array | float
     """The weighted `centre` of those same rows."""
 
-    squares: Array | None
-    """The mean square of the changes received; None when the donors were all rows."""
+    squares: float | None
+    """The weighted changes' squares, summed over rows; None when the donors were all rows."""
 
 
 class RowTally:
     """Adds up the `RowEffects` of some features, tile by tile."""
 
-    BYTES_PER_ROW = 24
+    BYTES_PER_ROW = 16
     """For each feature."""
 
     def __init__(self, targets: Targets, features: HostArray) -> None:
         xp, shape = targets.device.xp, (max(len(features), 1), targets.n_rows)
-        self.sums = RowSums(xp.zeros(shape[1]), xp.zeros(shape), xp.zeros(shape), xp.zeros(shape))
+        squares = xp.zeros((shape[0], targets.device.lanes(sum_rows)))
+        self.sums = RowSums(xp.zeros(shape[1]), xp.zeros(shape), xp.zeros(shape), squares)
         self._targets, self._features = targets, features
         self._lock = threading.Lock()
         self.scale = 1.0
@@ -57,29 +59,37 @@ class RowTally:
             *(losses.squared, losses.scale),
             *map(device.put, (slots, variants.share, sources)),
         )
+        scratch = device.xp.empty(values.shape[2])
         with self._lock:  # tiles share donors
             self.scale = losses.scale
-            device.run_threads(sum_rows, values.shape[2], *arguments, donors, self.sums)
+            device.run_threads(sum_rows, values.shape[2], *arguments, donors, self.sums, scratch)
 
 
 def standard_error(
     losses: RowLosses, targets: Targets, baseline: Array, effects: RowEffects, n_repeats: int
 ) -> float:
-    mean_weight = targets.total_weight / targets.n_rows
-    weights = targets.weights / mean_weight if len(targets.weights) else 1.0
-    change = losses.mean_change(float(targets.mean(effects.received)))
-    expected = change * losses.centre
+    n_rows, weighted = targets.n_rows, len(targets.weights) > 0
+    mean_weight = targets.total_weight / n_rows
+    received = targets.weights * effects.received if weighted else effects.received
+    change = losses.mean_change(float(received.sum()) / targets.total_weight)
     slope, own = losses.slopes(baseline, change)
-    receiving = weights * (effects.received - expected)
-    giving = (effects.donated - change * effects.donated_centre) / mean_weight
-    variance = float((slope * (receiving + giving) + weights * own).var(ddof=1))
+    receiving = received - change * (targets.weights * losses.centre if weighted else losses.centre)
+    # A row's whole effect, times the mean weight. Its mean is 0, as that of each part is.
+    effect = effects.donated - change * effects.donated_centre
+    effect += receiving
+    effect *= slope
+    effect += targets.weights * own if weighted else own
+    variance = _sum_of_squares(effect) / (n_rows - 1)
     if effects.squares is not None:
-        spread = weights**2 * (effects.squares - effects.received**2)
-        pairs = slope**2 * float((spread + receiving**2).mean())
+        spread = slope**2 * (effects.squares - _sum_of_squares(received)) / n_rows
+        pairs = spread + slope**2 * _sum_of_squares(receiving) / n_rows
         # What the shuffles alone leave uncertain is a floor: the difference is itself an estimate.
-        floor = slope**2 * float(spread.mean()) / (n_repeats - 1) / 2
-        variance = max(variance - pairs / n_repeats, floor, 0.0)
-    return float(np.sqrt(variance / targets.n_rows))
+        variance = max(variance - pairs / n_repeats, spread / (n_repeats - 1) / 2, 0.0)
+    return math.sqrt(variance / n_rows) / mean_weight
+
+
+def _sum_of_squares(values: Array) -> float:
+    return float((values * values).sum())
 
 
 def row_importances(targets: Targets, received: Array, importance: float) -> HostArray:

@@ -90,7 +90,7 @@ def _record_rows(
                 credited[table[source]] += centre[rows]
         return credited / donors.n_repeats
 
-    runs = variants.runs()[1:]
+    runs, squares = variants.runs()[1:], sums.squares.sum(axis=1).tolist()
     for slot, (feature, at) in enumerate(runs):
         if isinstance(donors, EveryValue):
             # A donor's effect is that of giving its value to all rows, which the sums hold.
@@ -101,7 +101,5 @@ def _record_rows(
         else:
             like = at if donors.bytes_per_variant else runs[0][1]  # else all share their donors
             credited = donated_centre(like.start, like.stop)
-            effects = RowEffects(
-                sums.received[slot], sums.donated[slot], credited, sums.squares[slot]
-            )
+            effects = RowEffects(sums.received[slot], sums.donated[slot], credited, squares[slot])
         outcome.record_rows(feature, sums.baseline, effects)

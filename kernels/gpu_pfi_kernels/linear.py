@@ -20,7 +20,8 @@ class Terms(NamedTuple):
     """int32: the features' columns, one feature after another."""
 
     variants: Array
-    """int32 (variants, 3): where its columns start and end, and its row of the donors."""
+    """int32 (variants, 4): its row of the result, where its columns start and end, and its row of
+    the donors. In the order of the last, so that a donor is fetched once for all its columns."""
 
     rounder: float
     """Adding and subtracting this rounds a product to a grid on which sums are exact, so that
@@ -34,55 +35,60 @@ def _product(weight: Any, value: Any, rounder: Any) -> Any:
 
 @kernel(lanes=ROWS)
 def shift_margins(
-    team: Team, terms: Terms, values: Array, first_row: int, donors: Array, memory: Array,
-    margins: Array,
+    team: Team, terms: Terms, values: Array, first_row: int, donors: Array, own_sums: Array,
+    fetched: Array, margins: Array,
 ) -> None:  # fmt: skip
     """Fill `margins[variant, output, row]`; rows and donors are as for `walk`.
 
-    `memory` is float64 (teams, 2, ROWS): a row's whole sum, and the sum without one feature.
+    For scratch, `own_sums` is float64 (teams, ROWS), and `fetched` (teams, 2, ROWS) like `values`.
     """
-    n_variants, n_outputs, n_rows = margins.shape
-    whole, rest, rounder = memory[team.number, 0], memory[team.number, 1], terms.rounder
+    _, n_outputs, n_rows = margins.shape
+    whole, rounder = own_sums[team.number], terms.rounder
+    given, kept = fetched[team.number, 0], fetched[team.number, 1]
     donor_step = 1 if donors.shape[1] > 1 else 0
+    uses_whole_rows = donor_step > 0 and 4 * len(terms.variants) > len(donors) * values.shape[1]
     for first in range(team.number * ROWS, n_rows, team.size * ROWS):
-        count = min(ROWS, n_rows - first)
+        count, own = min(ROWS, n_rows - first), values[first_row + first :]
         for output in range(n_outputs):
             weights, base = terms.weights[output], terms.base[output]
             for row in range(team.lane, count, team.lanes):
                 whole[np.uint32(row)] = 0.0
             for column in range(len(weights)):
                 for row in range(team.lane, count, team.lanes):
-                    own = values[np.uint64(first_row + first + row), column]
-                    whole[np.uint32(row)] += _product(weights[column], own, rounder)
+                    i = np.uint32(row)
+                    whole[i] += _product(weights[column], own[i, column], rounder)
 
-            removed = -1, -1
-            for variant in range(n_variants):
-                start, end = (
-                    np.int64(terms.variants[variant, 0]),
-                    np.int64(terms.variants[variant, 1]),
-                )
-                mine, out = donors[terms.variants[variant, 2]], margins[variant, output]
-                if (start, end) != removed:
-                    removed = start, end  # type: ignore[assignment]
+            fetched_source = np.int32(-1)
+            for number in range(len(terms.variants)):
+                entry = terms.variants[number]
+                variant, start, end, source = entry[0], entry[1], entry[2], entry[3]
+                mine, out = donors[source, first * donor_step :], margins[variant, output, first:]
+                if source != fetched_source and uses_whole_rows:
+                    # Touch each cache line of the donors now, when all can be fetched at once.
+                    fetched_source = source
                     for row in range(team.lane, count, team.lanes):
-                        total = whole[np.uint32(row)]
-                        for term in range(start, end):
-                            at = np.uint32(terms.columns[np.uint32(term)])
-                            own = values[np.uint64(first_row + first + row), at]
-                            total -= _product(weights[at], own, rounder)
-                        rest[np.uint32(row)] = total
+                        touched = values[np.uint64(mine[np.uint32(row)])]
+                        for column in range(0, len(weights), 16):
+                            given[np.uint32(row)] += touched[np.uint32(column)]
                 if end - start == 1 and donor_step:
                     at = np.uint32(terms.columns[start])
                     weight = weights[at]
+                    # Scattered loads apart from arithmetic: more are under way, and it vectorises.
                     for row in range(team.lane, count, team.lanes):
-                        position = np.uint64(first + row)
-                        moved = _product(weight, values[np.uint64(mine[position]), at], rounder)
-                        out[position] = (rest[np.uint32(row)] + moved) + base
+                        i = np.uint32(row)
+                        given[i], kept[i] = values[np.uint64(mine[i]), at], own[i, at]
+                    for row in range(team.lane, count, team.lanes):
+                        i = np.uint32(row)
+                        change = _product(weight, given[i], rounder) - _product(
+                            weight, kept[i], rounder
+                        )
+                        out[i] = whole[i] + change + base
                     continue
                 for row in range(team.lane, count, team.lanes):
-                    donor = np.uint64(mine[np.uint64((first + row) * donor_step)])
-                    total = rest[np.uint32(row)]
+                    i, donor = np.uint32(row), np.uint64(mine[np.uint32(row * donor_step)])
+                    total = whole[i]
                     for term in range(start, end):
                         at = np.uint32(terms.columns[np.uint32(term)])
-                        total += _product(weights[at], values[donor, at], rounder)
-                    out[np.uint64(first + row)] = total + base
+                        change = _product(weights[at], values[donor, at], rounder)
+                        total += change - _product(weights[at], own[i, at], rounder)
+                    out[i] = total + base

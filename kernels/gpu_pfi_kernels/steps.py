@@ -1,7 +1,7 @@
 """A forest's answers for shuffled rows, from the step function that it is of each single column.
 
-It runs a program (see `program`) that is the same for every row, so rows are vector lanes on the
-CPU and threads on CUDA, and none of them branches. The program leaves, for each bin of a column,
+It runs a program (see `program`) that is the same for every row, so rows are the CPU's vector
+lanes, and none of them branches. The program leaves, for each bin of a column,
 the jump in the row's answer from the bin before. A running sum makes that the step function, and a
 variant is then one look-up.
 """
@@ -20,9 +20,10 @@ from gpu_pfi_kernels.program import (
     TOTAL,
     ZEROS,
 )
-from gpu_pfi_kernels.trees import Trees, in_range
+from gpu_pfi_kernels.trees import Trees
 
 ROWS = 128
+LEAST = -(2**31)
 
 
 class Program(NamedTuple):
@@ -42,32 +43,48 @@ class Program(NamedTuple):
 
 
 @portable
+def _start(slot: Any) -> Any:
+    """Slots lie end to end in one vector, so that the compiler knows how far apart they are."""
+    return np.uint64(np.uint32(slot)) * np.uint64(ROWS)
+
+
+@portable
 def _run(team: Team, trees: Trees, operations: Array, channel: Array, slots: Array) -> None:
     part = np.uint32(channel[2])
     for number in range(channel[0], channel[1]):
         operation = operations[np.uint32(number)]
-        kind, out, tested = operation[0], np.uint32(operation[1]), np.uint32(operation[2])
-        low, span = operation[3], operation[4]
-        first, second = np.uint32(operation[5]), np.uint32(operation[6])
+        kind, out, tested = operation[0], _start(operation[1]), _start(operation[2])
+        # `in_range` as a signed comparison, which is the only kind that vector units have.
+        shift, limit = np.int32(LEAST - operation[3]), np.int32(LEAST + operation[4])
+        first, second = _start(operation[5]), _start(operation[6])
         first_leaf = trees.values[np.uint32(operation[7]), part]
         second_leaf = trees.values[np.uint32(operation[8]), part]
         if kind == SELECT:
             for row in range(team.lane, ROWS, team.lanes):
-                i = np.uint32(row)
-                inside = np.int32(slots[first, i] + first_leaf)
-                outside = np.int32(slots[second, i] + second_leaf)
-                slots[out, i] = inside if in_range(slots[tested, i], low, span) else outside
+                i = np.uint64(row)
+                inside = np.int32(slots[first + i] + first_leaf)
+                outside = np.int32(slots[second + i] + second_leaf)
+                slots[out + i] = inside if np.int32(slots[tested + i] + shift) < limit else outside
         elif kind == JUMP:
-            reached, leaves = np.uint32(operation[9]), np.int32(first_leaf - second_leaf)
+            reached, leaves = _start(operation[9]), np.int32(first_leaf - second_leaf)
             for row in range(team.lane, ROWS, team.lanes):
-                i = np.uint32(row)
-                jump = np.int32(slots[first, i] - slots[second, i] + leaves) & slots[reached, i]
-                jump = np.int32(jump) if in_range(slots[tested, i], low, span) else np.int32(0)
-                team.add(slots, (out, i), jump)
+                i = np.uint64(row)
+                jump = np.int32(
+                    (slots[first + i] - slots[second + i] + leaves) & slots[reached + i]
+                )
+                slots[out + i] += (
+                    jump if np.int32(slots[tested + i] + shift) < limit else np.int32(0)
+                )
         else:
+            members = trees.sets[np.uint32(operation[3]) :]
             for row in range(team.lane, ROWS, team.lanes):
-                i = np.uint32(row)
-                slots[out, i] = trees.sets[np.uint32(low + slots[tested, i])]
+                slots[out + np.uint64(row)] = members[np.uint32(slots[tested + np.uint64(row)])]
+
+
+@portable
+def _clear(team: Team, slots: Array, first: Any, end: Any) -> None:
+    for position in range(first * ROWS + team.lane, end * ROWS, team.lanes):
+        slots[np.uint64(position)] = 0
 
 
 @portable
@@ -75,34 +92,37 @@ def _look_up(
     team: Team, program: Program, slots: Array, bins: Array, donors: Array, first: Any, count: Any,
     sums: Array, channel: Any,
 ) -> None:  # fmt: skip
-    summed, table = -2, 0
-    for number in range(len(program.lookups)):
-        variant, column = program.lookups[number, 0], np.int64(program.lookups[number, 1])
-        source, out = program.lookups[number, 2], sums[variant, channel]
+    """A column at a time, while its table is in the cache. It leaves the tables clear."""
+    lookups, total, spare = program.lookups, _start(TOTAL), _start(SPARE)
+    table = end = 0
+    for number in range(len(lookups)):
+        column, source = np.int64(lookups[number, 1]), lookups[number, 2]
+        out = sums[lookups[number, 0], channel, first:]
         if column < 0:
             for row in range(team.lane, count, team.lanes):
-                out[np.uint64(first + row)] = slots[TOTAL, np.uint32(row)]
+                out[np.uint64(row)] = slots[total + np.uint64(row)]
             continue
-        if column != summed:  # look-ups come by column, so its table is still in the cache
-            summed, table = column, np.int64(program.tables[column])
-            for slot in range(table + 1, program.tables[column + 1]):
-                here, before = slots[np.uint32(slot)], slots[np.uint32(slot - 1)]
-                for row in range(team.lane, ROWS, team.lanes):
-                    here[np.uint32(row)] += before[np.uint32(row)]
+        if program.tables[column] != table:
+            _clear(team, slots, table, end)
+            table, end = np.int64(program.tables[column]), np.int64(program.tables[column + 1])
+            for position in range((table + 1) * ROWS + team.lane, end * ROWS, team.lanes):
+                slots[np.uint64(position)] += slots[np.uint64(position - ROWS)]
+            own = _start(FIRST_BIN + column)
             for row in range(team.lane, count, team.lanes):
-                i = np.uint32(row)
-                own = table + slots[np.uint32(FIRST_BIN + column), i]
-                slots[SPARE, i] = slots[TOTAL, i] - slots[np.uint32(own), i]
+                i = np.uint64(row)
+                slots[spare + i] = slots[total + i] - slots[_start(table + slots[own + i]) + i]
         if donors.shape[1] == 1:
-            step = slots[table + bins[donors[source, 0], column]]
+            step = _start(table + bins[donors[source, 0], column])
             for row in range(team.lane, count, team.lanes):
-                out[np.uint64(first + row)] = slots[SPARE, np.uint32(row)] + step[np.uint32(row)]
+                i = np.uint64(row)
+                out[i] = slots[spare + i] + slots[step + i]
         else:
-            mine = donors[source]
+            mine = donors[source, first:]
             for row in range(team.lane, count, team.lanes):
-                i, position = np.uint32(row), np.uint64(first + row)
-                at = table + bins[np.uint64(mine[position]), np.uint64(column)]
-                out[position] = slots[SPARE, i] + slots[np.uint32(at), i]
+                i = np.uint64(row)
+                step = _start(table + bins[np.uint64(mine[i]), np.uint64(column)])
+                out[i] = slots[spare + i] + slots[step + i]
+    _clear(team, slots, table, end)
 
 
 @kernel(lanes=ROWS)
@@ -112,22 +132,21 @@ def steps(
 ) -> None:  # fmt: skip
     """Fill `sums[variant, channel, row]`; rows and donors are as for `walk`.
 
-    `memory` is int32 (teams, slots, ROWS). A lane touches only its own rows, so none waits.
+    `memory` is int32 (teams, slots x ROWS). A lane touches only its own rows, so none waits.
+    Every column that has a table must have a look-up.
     """
     slots = memory[team.number]
     _, n_channels, n_rows = sums.shape
+    _clear(team, slots, program.tables[0], program.tables[-1])
     for first in range(team.number * ROWS, n_rows, team.size * ROWS):
         count = min(ROWS, n_rows - first)
         for row in range(team.lane, ROWS, team.lanes):
-            slots[ZEROS, row], slots[ONES, row] = 0, -1
+            i = np.uint64(row)
+            slots[_start(ZEROS) + i], slots[_start(ONES) + i] = 0, -1
             own = bins[first_row + first + min(row, count - 1)]
             for column in range(len(own)):
-                slots[FIRST_BIN + column, np.uint32(row)] = own[column]
+                slots[_start(FIRST_BIN + column) + i] = own[column]
         for channel in range(n_channels):
-            for slot in range(program.tables[0], program.tables[-1]):
-                for row in range(team.lane, ROWS, team.lanes):
-                    slots[np.uint32(slot), np.uint32(row)] = 0
-            for row in range(team.lane, ROWS, team.lanes):
-                slots[TOTAL, np.uint32(row)] = 0
+            _clear(team, slots, TOTAL, TOTAL + 1)
             _run(team, trees, program.operations, program.channels[channel], slots)
             _look_up(team, program, slots, bins, donors, first, count, sums, channel)

@@ -79,36 +79,50 @@ class RowSums(NamedTuple):
     """(rows,): the loss that the changes are from."""
 
     received: Array
-    squares: Array
     """(features, rows): for the row that got a donor's value."""
 
     donated: Array
     """(features, rows): the receiver's weighted change, credited to its donor."""
 
+    squares: Array
+    """(features, lanes): the squares of the weighted changes."""
 
-@kernel()
+
+@kernel(reorder_sums=True)
 def sum_rows(
     team: Team, values: Array, targets: Array, weights: Array, first_row: int, squared: bool,
     scale: float, features: Array, shares: Array, sources: Array, donors: Array, sums: RowSums,
+    losses: Array,
 ) -> None:  # fmt: skip
-    """A row's loss is `scale` times its summed distances. Feature -1, the baseline, comes first."""
+    """A row's loss is `scale` times its summed distances. Feature -1, the baseline, comes first.
+
+    `losses` is float64 scratch for each row. Each step has its own loop, so that most vectorise.
+    """
     n_variants, n_outputs, n_rows = values.shape
+    first, step, baseline = first_thread(team), all_threads(team), sums.baseline[first_row:]
     for variant in range(n_variants):
         feature, share, mine = features[variant], shares[variant], donors[sources[variant]]
-        received, squares = sums.received[max(feature, 0)], sums.squares[max(feature, 0)]
-        donated = sums.donated[max(feature, 0)]
-        for row in range(first_thread(team), n_rows, all_threads(team)):
-            here, at = np.uint64(row), np.uint64(first_row + row)
-            loss = _distance(values[variant, 0, here], targets[0, at], squared)
-            for output in range(1, n_outputs):
-                loss += _distance(values[variant, output, here], targets[output, at], squared)
-            if feature < 0:
-                sums.baseline[at] = loss
-                continue
-            change = scale * (loss - sums.baseline[at])
-            shared = share * change
-            team.add(received, at, shared)  # launches on other streams add to the same rows
-            team.add(squares, at, shared * change)
-            if len(mine) == n_rows:
-                weight = weights[at] if len(weights) else 1.0
-                team.add(donated, np.uint64(mine[here]), weight * shared)
+        for output in range(n_outputs):
+            predicted, truths = values[variant, output], targets[output, first_row:]
+            for row in range(first, n_rows, step):
+                i = np.uint64(row)
+                losses[i] = _distance(predicted[i], truths[i], squared) + (
+                    losses[i] if output else 0.0
+                )
+        if feature < 0:
+            for row in range(first, n_rows, step):
+                baseline[np.uint64(row)] = losses[np.uint64(row)]
+            continue
+        received, squares = sums.received[feature, first_row:], 0.0
+        for row in range(first, n_rows, step):
+            i = np.uint64(row)
+            losses[i] = share * scale * (losses[i] - baseline[i])
+            team.add(received, i, losses[i])  # launches on other streams add to the same rows
+        for row in range(first, n_rows if len(weights) else 0, step):
+            losses[np.uint64(row)] *= weights[np.uint64(first_row + row)]
+        for row in range(first, n_rows, step):
+            squares += losses[np.uint64(row)] * losses[np.uint64(row)]
+        team.add(sums.squares[feature], team.lane, squares / share)
+        donated = sums.donated[feature]
+        for row in range(first, n_rows if len(mine) == n_rows else 0, step):
+            team.add(donated, np.uint64(mine[np.uint64(row)]), losses[np.uint64(row)])

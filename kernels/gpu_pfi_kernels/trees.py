@@ -21,7 +21,7 @@ COLUMN, RIGHT, LOW, SPAN = range(4)
 
 class Trees(NamedTuple):
     nodes: Array
-    """int64 (nodes, 2): a node's four int32, to be fetched in two loads."""
+    """int64 (nodes, 1 or 2), from `as_words`."""
 
     sets: Array
     """uint8."""
@@ -36,8 +36,29 @@ class Trees(NamedTuple):
     """int32 (leaves + 1, channels of one tree). Row 0 is zero."""
 
 
+def as_words(nodes: Array) -> Array:
+    """int32 (nodes, 4) as two int64 a node; or as one, of four int16, where all fit.
+
+    Walks are bound by fetching nodes. In the short form RIGHT counts from the node itself, and a
+    leaf's row takes the place of LOW and SPAN.
+    """
+    leaves = nodes[:, COLUMN] < 0
+    short = nodes.copy()
+    short[:, RIGHT] = (nodes[:, RIGHT] - np.arange(len(nodes), dtype=np.int32)) * ~leaves
+    if short.max() >= 1 << 15:
+        return nodes.view(np.int64)
+    short = short.astype(np.int16)
+    short.view(np.int32)[:, 1] += nodes[:, RIGHT] * leaves
+    return short.view(np.int64)
+
+
 @portable
 def read_node(trees: Trees, node: Any) -> tuple[Any, Any, Any, Any]:
+    if trees.nodes.shape[1] == 1:
+        word = trees.nodes[np.uint32(node), 0]
+        column, upper = np.int32(np.int16(word)), np.int32(word >> 32)
+        right = np.int32(node + (np.int32(word) >> 16)) if column >= 0 else upper
+        return column, right, np.int32(np.int16(upper)), np.int32(upper >> 16)
     link, test = trees.nodes[np.uint32(node), 0], trees.nodes[np.uint32(node), 1]
     return np.int32(link), np.int32(link >> 32), np.int32(test), np.int32(test >> 32)
 
