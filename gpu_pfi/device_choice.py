@@ -16,8 +16,10 @@ INSTALL = (
     "(cu12 and cuda12x for a CUDA 12 driver)"
 )
 
-SMALLEST_GPU_JOB = 2_000_000
-"""In rows x features x repeats. Below it, host data is done sooner where it is."""
+SMALLEST_GPU_JOB = 500_000
+WORTH_STARTING_CUDA = 50_000_000
+"""In rows x features x repeats. Below the first, host data is done sooner where it is. Below the
+second, that still holds in a process that has yet to load CuPy."""
 
 
 def choose_device(asked: str, resident: int | None, able: bool, size: int) -> Device:
@@ -31,7 +33,8 @@ def choose_device(asked: str, resident: int | None, able: bool, size: int) -> De
         if fault := _fault(gpu):
             raise RuntimeError(f'device={asked!r} cannot be used: {fault} Or pass device="cpu".')
         return gpu
-    if not able or (resident is None and (size < SMALLEST_GPU_JOB or not count_gpus())):
+    least = SMALLEST_GPU_JOB if "cupy" in sys.modules else WORTH_STARTING_CUDA
+    if not able or (resident is None and (size < least or not count_gpus())):
         return Device()
     return _gpu_or_warning(_current_gpu() if resident is None else resident)
 

@@ -195,4 +195,4 @@ class EveryValue(Donors):
 def sample_rows(n_rows: int, n_samples: int, seed: int) -> HostArray:
     """A uniform sample without replacement, ascending, and unrelated to the seed's shuffles."""
     order = Shuffles(n_rows, 1, seed, Device(), stream=1)
-    return np.sort(to_host(order.table(np.arange(1), slice(0, n_samples)))[0])
+    return np.sort(to_host(order.table(np.arange(1), slice(0, n_samples))[0]))

@@ -221,7 +221,8 @@ class Evaluator:
     def _allow_stacked(self, reason: str) -> None:
         if self.options.engine not in ("auto", "stacked"):
             raise ValueError(
-                f'engine={self.options.engine!r} cannot serve this call: {reason}. Pass engine="auto".'
+                f"engine={self.options.engine!r} cannot serve this call: {reason}. "
+                'Pass engine="auto".'
             ) from None
 
     def _result(self, outcome: Outcome, engine: str, reason: str | None) -> Result:

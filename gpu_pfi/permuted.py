@@ -32,11 +32,10 @@ def plot_permuted(
     """
     from gpu_pfi.results.plots import draw_permuted
 
-    together = isinstance(feature, list)
-    features: Any = {" + ".join(map(str, feature)): feature} if isinstance(feature, list) else None
-    evaluator = Evaluator(
-        X, y, features=features if together else [feature], n_samples=n_samples, seed=seed
-    )
+    features: Any = [feature]
+    if isinstance(feature, list):
+        features = {" + ".join(map(str, feature)): feature}
+    evaluator = Evaluator(X, y, features=features, n_samples=n_samples, seed=seed)
     adapted, data = evaluator.read(model).model, evaluator.data
     targets = data.targets(adapted.classes, Device())
     output: Output = "probability" if targets.classes else "value"

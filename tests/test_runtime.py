@@ -170,6 +170,7 @@ def test_an_unusable_gpu_warns_once_and_the_cpu_serves(monkeypatch, request):
     monkeypatch.setattr(device_choice, "_current_gpu", lambda: 0)
     monkeypatch.setattr(device_choice, "_proven", set())
     monkeypatch.setattr(device_choice, "SMALLEST_GPU_JOB", 0)
+    monkeypatch.setattr(device_choice, "WORTH_STARTING_CUDA", 0)
     monkeypatch.setattr(Gpu, "active", broken)
     device_choice._gpu_or_warning.cache_clear()
     request.addfinalizer(device_choice._gpu_or_warning.cache_clear)

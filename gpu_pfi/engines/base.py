@@ -66,6 +66,9 @@ class Engine(ABC):
     whole_rows = False
     """Whether a tile must hold all rows."""
 
+    baseline_alone = False
+    """Whether the baseline gets its own tiles, which show bad input before any heavy work."""
+
     most_pairs: int
     """The most (row, donor) pairs that "exact" may take for features with many distinct values."""
 

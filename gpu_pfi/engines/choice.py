@@ -71,9 +71,8 @@ class Reading:
         if split is None or split.transform is None:
             return None
         final = adapt(split.final)
-        if not job.outputs <= final.outputs or not np.array_equal(
-            final.classes, self.model.classes
-        ):
+        classes = np.asarray(final.classes), np.asarray(self.model.classes)
+        if not job.outputs <= final.outputs or not np.array_equal(*classes):
             return None
         if 24 * len(split.sources) * table.n_rows > job.memory:  # unless it is sparse, too large
             sample = as_table(split.transform(table.view(slice(0, 256))))

@@ -29,7 +29,7 @@ class Changes(NamedTuple):
     donors: HostArray
 
     places: HostArray
-    """(repeats, rows): where each prediction is, among those of the unchanged rows and then these."""
+    """(repeats, rows): where each prediction is, among the unchanged rows and then these."""
 
 
 def find_changes(codes: HostArray, rows: slice, donors: HostArray) -> Changes:

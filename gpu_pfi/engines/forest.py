@@ -56,7 +56,7 @@ class ForestEngine(MarginEngine):
     @cached_property
     def _n_bins(self) -> HostArray:
         """For each column, leaving out the missing bin where it is known to be empty."""
-        ordinary = np.diff(self._packed.first_cut) + 1
+        ordinary: HostArray = np.diff(self._packed.first_cut) + 1
         if self.encoded.whole is None:
             return ordinary + 1
         return np.asarray(ordinary + to_host(self._missing))
@@ -73,7 +73,7 @@ class ForestEngine(MarginEngine):
         }
         if self._gpu:  # lanes that part ways at each split make a walk dear
             return {**costs, "walk": 4 * costs["walk"]}
-        size = stepping_bytes(packed, self._n_bins, self.device, ROWS) * self.job.n_jobs
+        size = stepping_bytes(packed, self._n_bins) * self.job.n_jobs
         size += STEPS_BYTES_PER_NODE * len(trees.nodes)
         if self._sizes.max() == 1 and size < self.job.memory // 4:
             operations = len(trees.nodes) * (1 + depth / 8) + len(trees.sets) / 2
@@ -97,7 +97,7 @@ class ForestEngine(MarginEngine):
         size = super().tile_bytes(tile, donors) + 4 * tile.variants * tile.rows * packed.n_channels
         if kernel == "steps":
             size += STEPS_BYTES_PER_NODE * len(packed.trees.nodes)
-            return size + stepping_bytes(packed, self._n_bins, device, tile.rows)
+            return size + stepping_bytes(packed, self._n_bins)
         walked = walking.walking_bytes(packed, self._sizes.max(), tile.variants, device, tile.rows)
         traced = tracing.tracing_bytes(packed, self._n_bins, device, tile.rows)
         return size + int(max(walked, traced if kernel == "trace" else 0))

@@ -57,7 +57,7 @@ class MarginEngine(Engine):
         each = np.dtype(self.head.dtype).itemsize * (self.n_outputs * len(self.job.outputs) + 1)
         labels = 16 * ("label" in self.job.outputs)
         made = tile.variants * tile.rows * (each + labels)
-        return made + 8 * n_donors + self.encoded.tile_bytes(tile.rows, n_donors)
+        return int(made + 8 * n_donors + self.encoded.tile_bytes(tile.rows, n_donors))
 
     def threads(self, n_predictions: int) -> int:
         if self._gpu:

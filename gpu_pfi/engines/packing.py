@@ -77,9 +77,12 @@ def pack(forest: Forest) -> Packed:
 def _reachable(forest: Forest) -> tuple[HostArray, HostArray]:
     if not len(forest.roots):
         raise Unsupported("it has no trees")
-    links_ = (forest.roots, forest.left, forest.right, forest.column)
-    stack, order, tree = np.empty((3, len(forest.column) + 1), np.int32)
-    count = preorder(*(np.require(a, np.int32, "CW") for a in links_), stack, order, tree)
+    roots, left, right, column = (
+        np.require(array, np.int32, ["C", "W"])  # one type, so one compilation
+        for array in (forest.roots, forest.left, forest.right, forest.column)
+    )
+    stack, order, tree = np.empty((3, len(column) + 1), np.int32)
+    count = preorder(roots, left, right, column, stack, order, tree)
     return order[:count], tree[:count]
 
 

@@ -36,6 +36,7 @@ class StackedEngine(Engine):
     column-wise steps."""
 
     name = "stacked"
+    baseline_alone = True
     most_pairs = 25_000_000
 
     def __init__(self, job: Job, model: Model, table: Table, groups: Sequence[HostArray]) -> None:

@@ -1,6 +1,4 @@
-"""Prepares and launches the `steps` kernel, for features of one column."""
-
-import math
+"""Prepares and launches the `steps` kernel, for features of one column on the CPU."""
 
 import numpy as np
 
@@ -36,9 +34,8 @@ class Stepper:
         firsts, part = trees.first_channel, channel % width
         bounds = [ends[np.searchsorted(firsts, channel - part, side)] for side in ("left", "right")]
         channels = np.stack([*bounds, part], axis=1).astype(np.int32)
-        self._program = Program(*map(device.put, (operations[: ends[-1]], channels, tables)), None)
-        self.n_slots = int(counts[compiler.NEEDED])
-        self.nbytes = operations.nbytes
+        self._program = Program(operations[: ends[-1]], channels, tables, None)
+        self._n_slots = int(counts[compiler.NEEDED])
 
     def program(self, lookups: HostArray) -> Program:
         """`lookups` has a row for each variant: its number, its column or -1, and its source."""
@@ -53,13 +50,11 @@ class Stepper:
         data: tuple[Array, int, Array, Array],
     ) -> None:
         """`data` is the kernel's bins, first row, donors and sums."""
-        n_blocks = math.ceil(data[-1].shape[2] / ROWS)
-        shape = self._device.teams(steps, n_blocks), self.n_slots * ROWS
-        memory = workspace.array("slots", shape, np.int32)
-        self._device.run(steps, n_blocks, memory, trees, program, *data)
+        memory = workspace.array("slots", (1, self._n_slots * ROWS), np.int32)
+        self._device.run(steps, 1, memory, trees, program, *data)
 
 
-def stepping_bytes(packed: Packed, n_bins: HostArray, device: Device, n_rows: int) -> int:
+def stepping_bytes(packed: Packed, n_bins: HostArray) -> int:
     """An upper bound on one launch's slots, known before the program is."""
     n_slots = int(n_bins.sum()) + len(n_bins) + 3 * int(np.diff(packed.trees.roots).max()) + 8
-    return device.teams(steps, math.ceil(n_rows / ROWS)) * n_slots * ROWS * 4
+    return 4 * ROWS * n_slots

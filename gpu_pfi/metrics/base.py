@@ -61,7 +61,7 @@ class Slopes(NamedTuple):
     """What each row adds through the baseline or the targets alone; its weighted mean is 0."""
 
 
-class Scorer(ABC):
+class Scorer:
     """A metric bound to targets. Predictions are shaped (variants, outputs, rows)."""
 
     bytes_per_prediction = 8
@@ -106,7 +106,7 @@ class Scorer(ABC):
         return second if position else 1 - second if self.output == "probability" else -second
 
 
-class SumScorer(Scorer):
+class SumScorer(Scorer, ABC):
     """A metric of sums over rows, which merge across tiles and machines by addition."""
 
     @abstractmethod
@@ -118,7 +118,7 @@ class SumScorer(Scorer):
         """The metric of each row of sums."""
 
 
-class WholeScorer(Scorer):
+class WholeScorer(Scorer, ABC):
     """A metric that needs all rows of a variant at once."""
 
     @abstractmethod
@@ -148,7 +148,7 @@ class RowLosses(ABC):
         return Slopes(1.0)
 
 
-class CallingScorer(Scorer):
+class CallingScorer(Scorer, ABC):
     """A function of `(model, X, y)`, which calls the model itself on each shuffled X."""
 
     @abstractmethod

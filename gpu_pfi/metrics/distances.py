@@ -155,7 +155,7 @@ class Accuracy(MeanDistance):
         if predictions.shape[1] != self.targets.n_targets:
             raise ValueError(
                 f"The model predicts {predictions.shape[1]} labels a row, but y has "
-                f"{self.targets.n_targets}. Pass a column of y for each, in the form it was fitted on."
+                f"{self.targets.n_targets}. Pass a column of y for each, as it was fitted."
             )
         wrong = predictions != self._truth[:, rows]
         wrong = wrong.any(axis=1, keepdims=True) if wrong.shape[1] > 1 else wrong

@@ -85,7 +85,7 @@ def standard_error(
         pairs = spread + slope**2 * _sum_of_squares(receiving) / n_rows
         # What the shuffles alone leave uncertain is a floor: the difference is itself an estimate.
         variance = max(variance - pairs / n_repeats, spread / (n_repeats - 1) / 2, 0.0)
-    return math.sqrt(variance / n_rows) / mean_weight
+    return math.sqrt(variance / n_rows) / float(mean_weight)
 
 
 def _sum_of_squares(values: Array) -> float:

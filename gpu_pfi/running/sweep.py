@@ -47,7 +47,10 @@ class Sweep:
         plan = self._plan
         for stretch in split_variants(self._variants, plan.gathered):
             self._first_gathered = stretch.start
-            parts = _within(stretch, split_variants(self._variants[stretch], plan.tile.variants))
+            alone = int(self._engine.baseline_alone and self._variants.feature[stretch.start] < 0)
+            rest = slice(stretch.start + alone, stretch.stop)
+            parts = _within(rest, split_variants(self._variants[rest], plan.tile.variants))
+            parts = [slice(0, 1)] * alone + parts
             for some in self._baseline_first(parts):
                 tasks = self._tasks(some)
                 for at, rows, sums in in_order(

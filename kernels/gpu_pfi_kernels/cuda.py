@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba import config
 
-from gpu_pfi_kernels.kernel import Array, Kernel, Team, cached_jit
+from gpu_pfi_kernels.kernel import Array, Kernel, Team, cached_jit, wide
 
 # Numba warns about smaller grids; the surplus blocks return at once.
 MIN_BLOCKS = 128
@@ -43,10 +43,10 @@ def compiled(kernel: Kernel) -> Any:
     body = kernel.body
 
     def run(teams: int, arguments: tuple[Any, ...]) -> None:
-        number, lane = np.int64(cuda.blockIdx.x), np.int64(cuda.threadIdx.x)
+        number, lane = wide(cuda.blockIdx.x), wide(cuda.threadIdx.x)
         shared = cuda.shared.array(0, np.int32)
         if number < teams:
-            lanes = np.int64(cuda.blockDim.x)
+            lanes = wide(cuda.blockDim.x)
             team = Team(number, teams, lane, lanes, shared, _add_atomically, _wait_for_block)
             body(team, *arguments)
 

@@ -14,9 +14,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.extending import register_jitable
 
 Array: TypeAlias = Any
+Integer: TypeAlias = Any
+"""Compiled, Python's and NumPy's integers are one and the same."""
+
+wide: Callable[[Any], Integer] = np.int64
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

@@ -40,7 +40,7 @@ def to_margins(team: Team, sums: Array, scales: Array, divisor: float, margins: 
 
 @kernel()
 def turn_to_margins(team: Team, sums: Array, scales: Array, divisor: float, margins: Array) -> None:
-    """From (rows, channels, variants), with a `SQUARE` of shared memory for an output's channels."""
+    """From (rows, channels, variants), with a shared `SQUARE` for each channel of an output."""
     n_variants, n_outputs, n_rows = margins.shape
     per_output, n_across = sums.shape[1] // n_outputs, (n_variants - 1) // SIDE + 1
     for item in range(team.number, n_across * ((n_rows - 1) // SIDE + 1), team.size):

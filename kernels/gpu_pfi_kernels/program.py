@@ -13,11 +13,7 @@ the difference between the node's two subtrees, if the row gets to that node. No
 below follow the bin; all others follow the row.
 """
 
-from typing import Any
-
-import numpy as np
-
-from gpu_pfi_kernels.kernel import Array, host_function, portable
+from gpu_pfi_kernels.kernel import Array, Integer, host_function, portable, wide
 from gpu_pfi_kernels.trees import COLUMN, LOW, RIGHT, SPAN, goes_right
 
 SELECT, JUMP, MEMBER = range(3)
@@ -32,9 +28,9 @@ WRITTEN, FREE, NEEDED = range(3)
 
 @portable
 def _emit(
-    operations: Array, counts: Array, kind: int, out: int, tested: int, low: int, span: int,
-    first: int, second: int, reached: int,
-) -> int:  # fmt: skip
+    operations: Array, counts: Array, kind: Integer, out: Integer, tested: Integer, low: Integer,
+    span: Integer, first: Integer, second: Integer, reached: Integer,
+) -> Integer:  # fmt: skip
     """Write an operation, if there is room, and return its `out`: a new slot if that is -1."""
     if out < 0:
         out = counts[FREE]
@@ -50,25 +46,25 @@ def _emit(
 
 
 @portable
-def _range_to(nodes: Array, node: int, child: int) -> tuple[int, int]:
+def _range_to(nodes: Array, node: Integer, child: Integer) -> tuple[Integer, Integer]:
     """The values of the node's tested slot that lead to this child."""
-    low, span = np.int64(nodes[node, LOW]), np.int64(nodes[node, SPAN])
+    low, span = wide(nodes[node, LOW]), wide(nodes[node, SPAN])
     if span < 0:
-        low, span = np.int64(1), np.int64(1)
-    return (low + span, -span) if child == node + 1 else (low, span)  # type: ignore[return-value]
+        low, span = wide(1), wide(1)
+    return (low + span, -span) if child == node + 1 else (low, span)
 
 
 @portable
-def _child_at(nodes: Array, sets: Array, node: int, bin_: int) -> Any:
+def _child_at(nodes: Array, sets: Array, node: Integer, bin_: Integer) -> Integer:
     right = goes_right(sets, nodes[node, LOW], nodes[node, SPAN], bin_)
-    return np.int64(nodes[node, RIGHT]) if right else node + 1
+    return wide(nodes[node, RIGHT]) if right else node + 1
 
 
 @portable
 def _value_at(
-    nodes: Array, sets: Array, root: int, notes: Array, operations: Array, counts: Array,
-    top: int, column: int, bin_: int,
-) -> Any:  # fmt: skip
+    nodes: Array, sets: Array, root: Integer, notes: Array, operations: Array, counts: Array,
+    top: Integer, column: Integer, bin_: Integer,
+) -> Integer:  # fmt: skip
     """The operand that holds the value of the subtree `top` when `column` is in this bin."""
     listed, done = 1, 0
     notes[0, LISTED] = top
@@ -88,7 +84,7 @@ def _value_at(
         if nodes[node, COLUMN] == column:
             note[OPERAND] = notes[_child_at(nodes, sets, node, bin_) - root, OPERAND]
         elif note[COLUMNS_BELOW] >> (column & 63) & 1:
-            child = np.int64(nodes[node, RIGHT])
+            child = wide(nodes[node, RIGHT])
             left, right = notes[node + 1 - root], notes[child - root]
             if left[OPERAND] != left[VALUE] or right[OPERAND] != right[VALUE]:
                 low, span = _range_to(nodes, node, child)
@@ -101,11 +97,11 @@ def _value_at(
 
 @portable
 def _emit_jump(
-    nodes: Array, sets: Array, root: int, notes: Array, operations: Array, counts: Array,
-    node: int, bin_: int, table: int,
+    nodes: Array, sets: Array, root: Integer, notes: Array, operations: Array, counts: Array,
+    node: Integer, bin_: Integer, table: Integer,
 ) -> None:  # fmt: skip
     """The jump of a node that changes sides between this bin and the one before."""
-    column = np.int64(nodes[node, COLUMN])
+    column = wide(nodes[node, COLUMN])
     highest = child = node
     while child != root:
         parent = notes[child - root, PARENT]
@@ -119,7 +115,7 @@ def _emit_jump(
     # A row gets here if it gets to the parent of `highest` and passes the other columns' tests
     # from there on. The last of those tests goes into the jump itself.
     top = root if highest == root else notes[highest - root, PARENT]
-    reached, tested, low, span = notes[top - root, REACH], np.int64(ZEROS), 0, 1
+    reached, tested, low, span = notes[top - root, REACH], wide(ZEROS), 0, 1
     child = node
     while child != top:
         parent = notes[child - root, PARENT]
@@ -129,7 +125,7 @@ def _emit_jump(
             tested = notes[parent - root, TESTED]
             low, span = _range_to(nodes, parent, child)
         child = parent
-    after = before = np.int64(0)
+    after = before = wide(0)
     for side in range(bin_ - 1, bin_ + 1):
         top = _child_at(nodes, sets, node, side)
         before = after
@@ -148,11 +144,11 @@ def compile_trees(
     `counts[WRITTEN]` ends above the room in `operations`, call again with that much room.
     """
     for number in range(len(roots) - 1):
-        root, end = np.int64(roots[number]), np.int64(roots[number + 1])
+        root, end = wide(roots[number]), wide(roots[number + 1])
         counts[FREE] = tables[-1]
         for node in range(end - 1, root - 1, -1):
-            note, column = notes[node - root], np.int64(nodes[node, COLUMN])
-            child = np.int64(nodes[node, RIGHT])
+            note, column = notes[node - root], wide(nodes[node, COLUMN])
+            child = wide(nodes[node, RIGHT])
             if column < 0:
                 note[VALUE], note[COLUMNS_BELOW] = -child, 0
                 continue
@@ -161,7 +157,7 @@ def compile_trees(
             note[COLUMNS_BELOW] = left[COLUMNS_BELOW] | right[COLUMNS_BELOW] | 1 << (column & 63)
             note[TESTED] = FIRST_BIN + column
             if nodes[node, SPAN] < 0:
-                low = np.int64(nodes[node, LOW])
+                low = wide(nodes[node, LOW])
                 note[TESTED] = _emit(operations, counts, MEMBER, -1, note[TESTED], low, 0, 0, 0, 0)
             low, span = _range_to(nodes, node, child)
             note[VALUE] = _emit(
@@ -192,14 +188,14 @@ def compile_trees(
 
         kept = counts[FREE]
         for node in range(root, end):
-            column = np.int64(nodes[node, COLUMN])
+            column = wide(nodes[node, COLUMN])
             if column < 0:
                 continue
-            table = np.int64(tables[column])
+            table = wide(tables[column])
             n_bins = tables[column + 1] - table
-            low, span = np.int64(nodes[node, LOW]), np.int64(nodes[node, SPAN])
+            low, span = wide(nodes[node, LOW]), wide(nodes[node, SPAN])
             # A range changes sides at its two ends at most; a set may do so at any bin.
-            first, stride = (np.int64(1), np.int64(1)) if span < 0 else (low, max(span, 1))
+            first, stride = (wide(1), wide(1)) if span < 0 else (low, max(span, 1))
             for bin_ in range(first, n_bins, stride):
                 if _child_at(nodes, sets, node, bin_) != _child_at(nodes, sets, node, bin_ - 1):
                     counts[FREE] = kept

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi_kernels.kernel import Array, Team, kernel, portable
+from gpu_pfi_kernels.kernel import Array, Team, kernel, portable, wide
 from gpu_pfi_kernels.program import (
     FIRST_BIN,
     JUMP,
@@ -22,7 +22,9 @@ from gpu_pfi_kernels.program import (
 )
 from gpu_pfi_kernels.trees import Trees
 
-ROWS = 128
+ROWS = 96
+"""More rows share each operation's cost, and fewer keep the tables in the cache."""
+
 LEAST = -(2**31)
 
 
@@ -94,9 +96,9 @@ def _look_up(
 ) -> None:  # fmt: skip
     """A column at a time, while its table is in the cache. It leaves the tables clear."""
     lookups, total, spare = program.lookups, _start(TOTAL), _start(SPARE)
-    table = end = 0
+    table = end = wide(0)
     for number in range(len(lookups)):
-        column, source = np.int64(lookups[number, 1]), lookups[number, 2]
+        column, source = wide(lookups[number, 1]), lookups[number, 2]
         out = sums[lookups[number, 0], channel, first:]
         if column < 0:
             for row in range(team.lane, count, team.lanes):
@@ -104,7 +106,7 @@ def _look_up(
             continue
         if program.tables[column] != table:
             _clear(team, slots, table, end)
-            table, end = np.int64(program.tables[column]), np.int64(program.tables[column + 1])
+            table, end = wide(program.tables[column]), wide(program.tables[column + 1])
             for position in range((table + 1) * ROWS + team.lane, end * ROWS, team.lanes):
                 slots[np.uint64(position)] += slots[np.uint64(position - ROWS)]
             own = _start(FIRST_BIN + column)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi_kernels.kernel import Array, Team, host_function, kernel, portable
+from gpu_pfi_kernels.kernel import Array, Team, host_function, kernel, portable, wide
 from gpu_pfi_kernels.trees import COLUMN, LOW, RIGHT, SPAN, Trees, goes_right, read_node
 
 MOST_LANES = 384
@@ -47,9 +47,9 @@ def find_stretches(nodes: Array, n_bins: Array, parents: Array, stretches: Array
         if column < 0:
             continue
         parents[node + 1] = parents[nodes[node, RIGHT]] = node
-        first, end, missing, child = 0, np.int64(n_bins[column]), True, node
+        first, end, missing, child = 0, wide(n_bins[column]), True, node
         while parents[child] >= 0:
-            above = np.int64(parents[child])
+            above = wide(parents[child])
             if nodes[above, COLUMN] == column:
                 low, span, right = nodes[above, LOW], nodes[above, SPAN], child != above + 1
                 if span < 0:
@@ -151,7 +151,7 @@ def _trace_rows(
             for lookup in range(team.lane, len(tables.variants), team.lanes):
                 number = np.uint32(lookup)
                 if len(fixed):
-                    slot = np.int64(fixed[number])
+                    slot = wide(fixed[number])
                 elif tables.columns[number] < 0:
                     slot = stride - 1
                 else:

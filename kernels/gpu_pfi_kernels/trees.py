@@ -30,7 +30,7 @@ class Trees(NamedTuple):
     """int32 (trees + 1,): the last entry is the number of nodes."""
 
     first_channel: Array
-    """int32 (trees,), ascending. A channel is one int32 sum; an output has one, or two for more precision."""
+    """int32 (trees,), ascending. A channel is one int32 sum; an output has one or two."""
 
     values: Array
     """int32 (leaves + 1, channels of one tree). Row 0 is zero."""

@@ -151,16 +151,6 @@ def get_default_memory_pool():
     return SimpleNamespace(free_bytes=lambda: 0)
 
 
-class Stream(contextlib.nullcontext):
-    ptr = 0
-
-    def __init__(self, non_blocking=False):
-        super().__init__()
-
-    def synchronize(self):
-        pass
-
-
 cuda = SimpleNamespace(
     Device=Device, Stream=Stream, is_available=lambda: True, get_current_stream=Stream
 )
