@@ -1,0 +1,62 @@
+"""Data that does not fit the memory limit: a long memory map, and a wide table."""
+
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.jobs import JOBS, Case
+from benchmarks.measure import MEMORY_NOTE, peak_bytes, timed
+from benchmarks.report import Report, duration, goal, make_parser, size, times
+
+LIMIT = 1 << 30
+AUC_FEATURES = 2
+
+
+def lengthened(case: Case, n_rows: int, path: Path) -> Case:
+    """The case's rows, drawn with replacement, in a read-only memory map."""
+    rows = np.random.default_rng(0).integers(len(case.y), size=n_rows)
+    with path.open("wb") as file:
+        for part in np.array_split(rows, 100):
+            case.X[part].tofile(file)
+    X = np.memmap(path, case.X.dtype, "r", shape=(n_rows, case.X.shape[1]))
+    return replace(case, X=X, y=case.y[rows])
+
+
+def measure(report: Report, name: str, case: Case, **options: object) -> float:
+    def call() -> object:
+        return case.run(memory_limit=LIMIT, **options)
+
+    peak = peak_bytes(call)  # this call also warms the kernels and the file's pages
+    seconds, _ = timed(call)
+    shape = f"{case.X.shape[0]:,} x {case.X.shape[1]:,}"
+    report.row(name, shape, duration(seconds), size(peak), goal(size(LIMIT), peak <= LIMIT))
+    return seconds
+
+
+def main() -> int:
+    parser = make_parser(__doc__)
+    parser.add_argument("--rows", type=int, default=10_000_000, help="of the longer memory map")
+    options = parser.parse_args()
+    report = Report(options.output)
+    report.table("job", "shape", "time", "peak memory", "limit")
+    boosted, seconds = JOBS["boosted"].prepare(), []
+    with tempfile.TemporaryDirectory() as folder:
+        for n_rows in (options.rows // 10, options.rows):
+            case = lengthened(boosted, n_rows, Path(folder, f"{n_rows}.bin"))
+            seconds.append(measure(report, "boosted, memory map", case))
+        case = lengthened(JOBS["auc"].prepare(), options.rows, Path(folder, "auc.bin"))
+        name = f"auc, memory map, {AUC_FEATURES} features"
+        measure(report, name, case, features=range(AUC_FEATURES))
+    wide = JOBS["boosted"].scaled(rows=0.2, features=200, trees=0.1).prepare()
+    measure(report, "boosted, 30 trees", wide)
+    growth = seconds[1] / seconds[0]
+    report.write(f"\nTen times the rows take {times(growth)} the time; {goal('12x', growth <= 12)}.")
+    report.write(MEMORY_NOTE)
+    return report.failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
