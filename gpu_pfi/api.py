@@ -1,15 +1,28 @@
 """The entry points: each is a few lines over `Evaluator`."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Unpack, overload
 
 import numpy as np
 
 from gpu_pfi.arrays import HostArray
 from gpu_pfi.devices import Device
 from gpu_pfi.donors import Shuffles
-from gpu_pfi.evaluator import Evaluator
-from gpu_pfi.options import is_whole, require
+from gpu_pfi.evaluator import Evaluator, OneMetric, SeveralMetrics
+from gpu_pfi.options import BesideMetric, is_whole, require
+from gpu_pfi.results import Comparison, Result
+
+
+@overload
+def permutation_importance(
+    model: Any, X: Any, y: Any, *, metric: OneMetric = "auto", **options: Unpack[BesideMetric]
+) -> Result: ...
+
+
+@overload
+def permutation_importance(
+    model: Any, X: Any, y: Any, *, metric: SeveralMetrics, **options: Unpack[BesideMetric]
+) -> Comparison: ...
 
 
 def permutation_importance(
@@ -32,7 +45,7 @@ def permutation_importance(
     n_jobs: int = -1,
     memory_limit: float | None = None,
     progress: bool | Literal["auto"] = "auto",
-) -> Any:
+) -> Result | Comparison:
     """How much worse a model gets when each feature is shuffled.
 
     Parameters
@@ -87,7 +100,7 @@ def permutation_importance(
     >>> result.to_frame()["percentage"].to_dict()
     {1: 100.0, 0: 0.0}
     """
-    evaluator = Evaluator(
+    evaluator: Evaluator[Result | Comparison] = Evaluator(
         X,
         y,
         metric=metric,

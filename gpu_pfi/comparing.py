@@ -7,7 +7,7 @@ import numpy as np
 
 from gpu_pfi.arrays import HostArray, to_host
 from gpu_pfi.data import Table, as_table, as_vector
-from gpu_pfi.evaluator import Evaluator
+from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.features import Columns
 from gpu_pfi.metrics.selection import is_several
 from gpu_pfi.options import Keywords
@@ -42,10 +42,10 @@ def compare_models(
     """
     if not isinstance(models, Mapping) or not models:
         raise TypeError('models must be a dict of one or more models, such as {"name": model}.')
-    evaluator = Evaluator(X, y, **options)
-    readings = {name: evaluator.read(model) for name, model in models.items()}
-    results = {name: evaluator.evaluate(readings.pop(name)) for name in models}
-    return side_by_side(results, evaluator.options.metric, "model")
+    evaluation = Evaluation.of(X, y, **options)
+    readings = {name: evaluation.read(model) for name, model in models.items()}
+    results = {name: evaluation.evaluate(readings.pop(name)) for name in models}
+    return side_by_side(results, evaluation.options.metric, "model")
 
 
 def compare_subgroups(
@@ -60,7 +60,7 @@ def compare_subgroups(
     given = as_table(X)
     members = _members(by, given)
     everyone: Keywords = {**options, "n_samples": None}
-    whole = Evaluator(given, y, **everyone)
+    whole = Evaluation.of(given, y, **everyone)
     reading, data = whole.read(model), whole.data
     features = options.get("features")
     if features is not None:  # it may be an iterator, which has been used up
@@ -72,7 +72,8 @@ def compare_subgroups(
             observed = data.observed.take(rows)
             own: Keywords = {**options, "seed": whole.options.seed, "features": features}
             own["sample_weight"] = observed.weights
-            results[label] = Evaluator(data.table.take(rows), observed.y, **own).evaluate(reading)
+            evaluation = Evaluation.of(data.table.take(rows), observed.y, **own)
+            results[label] = evaluation.evaluate(reading)
         except Unscorable as reason:
             skipped[label] = str(reason)
     if not results:

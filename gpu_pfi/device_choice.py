@@ -2,14 +2,13 @@
 
 import ctypes
 import sys
-import warnings
 from functools import cache
 
 import numpy as np
 
 from gpu_pfi.devices import Device, Gpu
 from gpu_pfi.donors import Shuffles
-from gpu_pfi.errors import FallbackWarning
+from gpu_pfi.warning import warn_of_fallback
 
 INSTALL = (
     'Install CuPy and numba-cuda with: pip install "numba-cuda[cu13]" "cupy-cuda13x[ctk]" '
@@ -61,7 +60,7 @@ def _current_gpu() -> int:
 def _gpu_or_warning(index: int) -> Device:
     if fault := _fault(Gpu(index)):
         message = f"A GPU is present but cannot be used, so the CPU is: {fault}"
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+        warn_of_fallback(message)
         return Device()
     return Gpu(index)
 

@@ -14,10 +14,9 @@ import numpy as np
 from gpu_pfi.errors import nearest_names
 
 
-class Keywords(TypedDict, total=False):
-    """The options, for entry points that pass them on. `permutation_importance` describes them."""
+class BesideMetric(TypedDict, total=False):
+    """For overloads, in which `metric` decides the type of the answer."""
 
-    metric: Any
     n_repeats: int | Literal["exact"]
     n_samples: float | None
     features: Iterable[Hashable] | Mapping[Any, Any] | None
@@ -32,6 +31,12 @@ class Keywords(TypedDict, total=False):
     n_jobs: int
     memory_limit: float | None
     progress: bool | Literal["auto"]
+
+
+class Keywords(BesideMetric, total=False):
+    """The options, for entry points that pass them on. `permutation_importance` describes them."""
+
+    metric: Any
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import numpy as np
 from gpu_pfi.arrays import to_host
 from gpu_pfi.data import Swap
 from gpu_pfi.devices import Device
-from gpu_pfi.evaluator import Evaluator
+from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.models import Output
 
 if TYPE_CHECKING:
@@ -35,8 +35,8 @@ def plot_permuted(
     features: Any = [feature]
     if isinstance(feature, list):
         features = {" + ".join(map(str, feature)): feature}
-    evaluator = Evaluator(X, y, features=features, n_samples=n_samples, seed=seed)
-    adapted, data = evaluator.read(model).model, evaluator.data
+    evaluation = Evaluation.of(X, y, features=features, n_samples=n_samples, seed=seed)
+    adapted, data = evaluation.read(model).model, evaluation.data
     targets = data.targets(adapted.classes, Device())
     output: Output = "probability" if targets.classes else "value"
     if targets.n_targets > 1 or targets.unknown or output not in adapted.outputs:

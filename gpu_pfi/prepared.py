@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,29 +33,56 @@ def take_out_target(X: Any, y: Any) -> tuple[Table, Any]:
     return table.drop(position), table.column(position)
 
 
-class Prepared:
-    def __init__(self, X: Any, y: Any, options: Options) -> None:
-        table, y = take_out_target(X, y)
-        if table.n_rows < 2:
-            raise Unscorable(f"X has {table.n_rows} rows, and shuffling needs at least 2.")
-        observed = Observed.checked(y, options.sample_weight, table.n_rows)
-        self.names, self.groups = resolve_features(options.features, table)
-        self.rows: HostArray | None = None
-        try:
-            count = count_samples(options.n_samples, table.n_rows)
-        except ValueError as too_few:  # in one subgroup, this must not lose the others
-            raise Unscorable(str(too_few)) from None
-        if count < table.n_rows:
-            self.rows = sample_rows(table.n_rows, count, options.seed)
-            table, observed = table.take(self.rows), observed.take(self.rows)
-        self._hold(table, observed, table.n_rows, options)
+def sampled_rows(n_rows: int, options: Options) -> HostArray | None:
+    """The positions of the rows to score; None for all."""
+    try:
+        count = count_samples(options.n_samples, n_rows)
+    except ValueError as too_few:  # in one subgroup, this must not lose the others
+        raise Unscorable(str(too_few)) from None
+    return sample_rows(n_rows, count, options.seed) if count < n_rows else None
 
-    def _hold(self, table: Table, observed: Observed, n_rows: int, options: Options) -> None:
-        self.table, self.observed, self._options = table, observed, options
-        self.n_rows = n_rows
-        """The rows that are scored. On a cluster, the table holds only some of them."""
+
+def check_enough_rows(n_rows: int) -> None:
+    if n_rows < 2:
+        raise Unscorable(f"X has {n_rows} rows, and shuffling needs at least 2.")
+
+
+def prepare(X: Any, y: Any, options: Options, given_donors: HostArray | None = None) -> "Prepared":
+    table, y = take_out_target(X, y)
+    check_enough_rows(table.n_rows)
+    observed = Observed.checked(y, options.sample_weight, table.n_rows)
+    names, groups = resolve_features(options.features, table)
+    rows = sampled_rows(table.n_rows, options)
+    if rows is not None:
+        table, observed = table.take(rows), observed.take(rows)
+    return Prepared(options, table, observed, names, groups, table.n_rows, rows, given_donors)
+
+
+@dataclass(eq=False, repr=False)
+class Prepared:
+    options: Options
+    table: Table
+    observed: Observed
+    names: list[Hashable]
+    groups: list[HostArray]
+
+    n_rows: int
+    """The rows that are scored. On a cluster, the table holds only some of them."""
+
+    rows: HostArray | None = None
+    """The positions of the rows sampled; None if all are used."""
+
+    given_donors: HostArray | None = None
+    """(repeats, rows): another library's shuffles, in place of those of the seed."""
+
+    def __post_init__(self) -> None:
         self._kept: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what is kept for devices, or the options that have been applied to the data."""
+        options = replace(self.options, features=None, sample_weight=None)
+        return type(self), (options, *(getattr(self, each.name) for each in fields(self)[1:]))
 
     def _keep(self, key: Hashable, device: Device, make: Callable[[], Kept]) -> Kept:
         with self._lock:
@@ -85,7 +113,9 @@ class Prepared:
         return self.table_on(Device(), 0) if model.gpu == "never" else self.table
 
     def shuffles(self, device: Device) -> SharedDonors:
-        return Shuffles(self.table.n_rows, self._options.n_repeats, self._options.seed, device)
+        if self.given_donors is not None:
+            return GivenDonors(self.given_donors, device)
+        return Shuffles(self.table.n_rows, self.options.n_repeats, self.options.seed, device)
 
     def donors(self, device: Device, memory: int) -> tuple[Donors, int]:
         """With the bytes that they hold."""
@@ -94,19 +124,20 @@ class Prepared:
         if size <= memory // 8:
             table = self._keep("shuffles", device, partial(self._whole_table, shuffles, device))
             shuffles, held = GivenDonors(table, device), size
-        if not self._options.conditional:
+        if not self.options.conditional:
             return shuffles, held
-        n_jobs = self._options.n_jobs
+        n_jobs = self.options.n_jobs
         strata = self._keep(
             "strata", Device(), lambda: find_strata(self.table, self.groups, n_jobs)
         )
+        held += sum(labels.nbytes for labels in strata if labels is not None)
         return WithinStrata(shuffles, strata, device), held + 2 * size
 
     def _whole_table(self, shuffles: SharedDonors, device: Device) -> Array:
         n_rows, repeats = shuffles.n_rows, np.arange(shuffles.n_repeats)
         if isinstance(device, Gpu) or n_rows * len(repeats) < 50_000:
             return shuffles.table(repeats, slice(0, n_rows))
-        table, n_jobs = np.empty((len(repeats), n_rows), np.int64), self._options.n_jobs
+        table, n_jobs = np.empty((len(repeats), n_rows), np.int64), self.options.n_jobs
 
         def fill(rows: slice) -> None:
             table[:, rows] = shuffles.table(repeats, rows)

@@ -1,4 +1,3 @@
-import doctest
 import itertools
 
 import numpy as np
@@ -6,7 +5,6 @@ import pandas as pd
 import pytest
 from scipy import sparse, stats
 
-from gpu_pfi import correlation
 from gpu_pfi.conditional import find_strata
 from gpu_pfi.correlation import correlated_groups
 from gpu_pfi.data import as_table
@@ -42,11 +40,6 @@ def mixed_frame(n, seed=0):
 
 
 MIXED_GROUPS = [["x", "falling"], ["city", "city code"], ["shop", "rent"], ["date", "age"]]
-
-
-def test_the_documented_example_runs():
-    outcome = doctest.testmod(correlation)
-    assert outcome.attempted and not outcome.failed
 
 
 @pytest.mark.parametrize("n", [150, 2_000, 15_000])

@@ -260,6 +260,24 @@ def test_a_small_memory_limit_takes_many_steps_and_one_model_for_each_worker(
     assert len(processes) == len(set(processes)) == 2
 
 
+def test_a_model_that_runs_out_of_memory_gets_smaller_batches(client, data, tmp_path):
+    X, y, _ = data
+
+    def small(X):
+        if len(X) > 300:
+            (tmp_path / "refused").touch()
+            raise MemoryError
+        return X[:, 0] + X[:, 1] * X[:, 2]
+
+    model, options = (
+        gpu_pfi.Predictor(small, output="logit"),
+        OPTIONS | {"metric": ["auc", "brier"]},
+    )
+    found = permutation_importance(model, as_array(X), y > 0, client=client, **options)
+    assert (tmp_path / "refused").exists()
+    assert_same(found, gpu_pfi.permutation_importance(model, X, y > 0, **options))
+
+
 def test_a_call_leaves_nothing_behind_but_what_the_user_persisted(client, data):
     X, y, _ = data
     spread = client.persist(as_array(X) + 0)

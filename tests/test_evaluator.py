@@ -1,11 +1,13 @@
 """An `Evaluator` in a loop: the data is prepared once, and nothing builds up."""
 
 import gc
+import pickle
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 from numba.core import event
 from sklearn.ensemble import GradientBoostingRegressor
@@ -108,6 +110,21 @@ def test_data_targets_and_shuffles_are_prepared_once(engine, device, monkeypatch
         evaluator(model_at(step, engine))
     uploads = device == "cuda" and engine != "stacked"  # scikit-learn predicts on the host
     assert sorted(made) == ["__init__", *["on_gpu"] * uploads, "table"]
+
+
+@pytest.mark.parametrize("container", [np.asarray, pd.DataFrame])
+def test_a_pickled_one_has_the_same_rows_and_shuffles(container, engine, device):
+    options = {"metric": ["mse", "r2"], "n_samples": 500, "sample_weight": np.abs(Y)}
+    features = (column for column in (0, 2))
+    evaluator = gpu_pfi.Evaluator(
+        container(X), Y, engine=engine, device=device, features=features, **options
+    )
+    model = model_at(1, engine)
+    expected = evaluator(model)["r2"]
+    found = pickle.loads(pickle.dumps(evaluator))(model)["r2"]
+    assert (found.features, found.seed) == ([0, 2], expected.seed)
+    np.testing.assert_array_equal(found.rows, expected.rows)
+    np.testing.assert_array_equal(found.scores, expected.scores)
 
 
 def test_threads_may_share_it(engine, device):

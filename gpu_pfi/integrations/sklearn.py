@@ -20,13 +20,13 @@ from sklearn.utils.random import sample_without_replacement
 from gpu_pfi.arrays import HostArray
 from gpu_pfi.data import Table, as_table
 from gpu_pfi.devices import Device
-from gpu_pfi.donors import GivenDonors, SharedDonors
-from gpu_pfi.evaluator import Evaluator
+from gpu_pfi.donors import GivenDonors
+from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.models.adapters.traits import library_of
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.pipelines.wrappers import exact_class
-from gpu_pfi.options import Options
-from gpu_pfi.prepared import Prepared
+from gpu_pfi.options import checked_options
+from gpu_pfi.prepared import prepare
 from gpu_pfi.running.callers import Calls
 
 __all__ = ["permutation_importance"]
@@ -220,16 +220,16 @@ def _on_engines(
 ) -> dict[Hashable, HostArray] | None:
     """Each scorer's importances; None where calling the scorers is the way to scikit-learn's."""
     try:
-        evaluator = _Evaluator(
-            table, y, donors, metric=scorers, sample_weight=weights, n_jobs=n_jobs
-        )
-        reading = evaluator.read(estimator)
+        options = {"metric": scorers, "sample_weight": weights, "n_jobs": n_jobs}
+        checked = checked_options(options | {"n_repeats": len(donors), "seed": 0})
+        evaluation = Evaluation(prepare(table, y, checked, donors))
+        reading = evaluation.read(estimator)
         if n_jobs > 1 and not isinstance(reading.form, Forest):
             # The engines run a metric that is not built in on one thread, and workers on all.
-            bound = evaluator.bind_metrics(reading.model, Device())
+            bound = evaluation.bind_metrics(reading.model, Device())
             if not all(each.thread_safe for each in bound):
                 return None
-        results = evaluator.evaluate(reading)
+        results = evaluation.evaluate(reading)
     except Exception:
         # scikit-learn accepts more, such as one row, negative weights and NaN predictions. An
         # error of the model or the scorer comes again when they are called.
@@ -238,21 +238,3 @@ def _on_engines(
         if not np.isclose(result.baseline, baselines[name], rtol=1e-5, atol=1e-6):
             return None
     return {name: result.importances for name, result in results.items()}
-
-
-class _Evaluator(Evaluator):
-    def __init__(self, table: Table, y: Any, donors: HostArray, **options: Any) -> None:
-        self._donors = donors
-        super().__init__(table, y, n_repeats=len(donors), seed=0, **options)
-
-    def _prepare(self, X: Any, y: Any) -> Prepared:
-        return _Prepared(X, y, self.options, self._donors)
-
-
-class _Prepared(Prepared):
-    def __init__(self, X: Any, y: Any, options: Options, donors: HostArray) -> None:
-        super().__init__(X, y, options)
-        self._donors = donors
-
-    def shuffles(self, device: Device) -> SharedDonors:
-        return GivenDonors(self._donors, device)

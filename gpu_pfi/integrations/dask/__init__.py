@@ -1,19 +1,46 @@
 """Permutation importance on a Dask cluster: many machines or, with dask-cuda, many GPUs."""
 
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 from distributed import Client, get_client
 
-from gpu_pfi.integrations.dask.evaluator import ClusterEvaluator
+from gpu_pfi.evaluation.reporting import as_asked
+from gpu_pfi.evaluator import OneMetric, SeveralMetrics
+from gpu_pfi.integrations.dask.client import evaluate
 from gpu_pfi.integrations.dask.tasks import Tasks
-from gpu_pfi.options import Keywords
+from gpu_pfi.options import BesideMetric, Keywords
+from gpu_pfi.results import Comparison, Result
 
 __all__ = ["permutation_importance"]
 
 
+@overload
+def permutation_importance(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    client: Client | None = None,
+    metric: OneMetric = "auto",
+    **options: Unpack[BesideMetric],
+) -> Result: ...
+
+
+@overload
+def permutation_importance(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    client: Client | None = None,
+    metric: SeveralMetrics,
+    **options: Unpack[BesideMetric],
+) -> Comparison: ...
+
+
 def permutation_importance(
     model: Any, X: Any, y: Any, *, client: Client | None = None, **options: Unpack[Keywords]
-) -> Any:
+) -> Result | Comparison:
     """`gpu_pfi.permutation_importance` for data that is spread over a cluster's workers.
 
     Shuffles span all partitions, so a seed gives the result that it gives on one machine, however
@@ -25,7 +52,8 @@ def permutation_importance(
         As on one machine. It must pickle, and predict each row independently of the others.
     X
         A Dask array or data frame, on the host or on GPUs. It is computed once, and must fit in
-        the memory of all workers together.
+        the memory of all workers together. A few rows come to the client, which for data on
+        GPUs needs a GPU too.
     y
         The name of a column of X; or a Dask collection or an array, paired with X by position.
     client
@@ -48,4 +76,4 @@ def permutation_importance(
     if not isinstance(client, Client | None):
         raise TypeError(f"client={client!r} is not a distributed.Client. Pass Client(cluster).")
     with Tasks(client or get_client()) as tasks:
-        return ClusterEvaluator(tasks, X, y, **options)(model)
+        return as_asked(evaluate(tasks, model, X, y, options), options.get("metric"))

@@ -13,14 +13,13 @@ from distributed import Future
 
 from gpu_pfi.arrays import HostArray, to_host
 from gpu_pfi.data import as_vector
-from gpu_pfi.donors import sample_rows
 from gpu_pfi.engines.base import spread
 from gpu_pfi.integrations.dask import summaries
 from gpu_pfi.integrations.dask.rows import Block, WithDonors, join, pack, take, unpack
 from gpu_pfi.integrations.dask.tasks import Tasks
-from gpu_pfi.options import Options, count_samples
-from gpu_pfi.prepared import take_out_target
-from gpu_pfi.targets import Observed, Unscorable, check_length
+from gpu_pfi.options import Options
+from gpu_pfi.prepared import check_enough_rows, sampled_rows, take_out_target
+from gpu_pfi.targets import Observed, check_length
 
 SAMPLED_ROWS = 256
 
@@ -35,10 +34,8 @@ class Partitions:
         # A row of each partition, joined, has the dtypes and the categories of the whole.
         firsts = [tasks.submit(take, block, np.arange(1)) for block in self._X]
         self.template = tasks.submit(_template, *firsts)
-        self.rows: HostArray | None = None
-        count = count_samples(options.n_samples, self.n_rows)
-        if count < self.n_rows:
-            self.rows = sample_rows(self.n_rows, count, options.seed)
+        self.rows = sampled_rows(self.n_rows, options)
+        if self.rows is not None:
             self._keep_only(self.rows)
         self._holders = self._find_holders()
         self.sample = tasks.submit(
@@ -55,9 +52,7 @@ class Partitions:
             raise TypeError("y is None. Pass the targets, or the name of a column of X.")
         submit = self._tasks.submit
         blocks, spans = self._compute(X, "X")
-        n_rows = spans[-1].stop if spans else 0
-        if n_rows < 2:
-            raise Unscorable(f"X has {n_rows} rows, and shuffling needs at least 2.")
+        check_enough_rows(spans[-1].stop if spans else 0)
         if isinstance(y, str) or (isinstance(y, int | tuple) and y in getattr(X, "columns", ())):
             targets = [submit(_target, block, y) for block in blocks]
             blocks = [submit(_without_target, block, y) for block in blocks]

@@ -20,6 +20,7 @@ from gpu_pfi.metrics.distances import SquaredError
 from gpu_pfi.models import Output
 from gpu_pfi.running import exact
 from gpu_pfi.running.plan import TooLittleMemory, make_plan
+from gpu_pfi.running.run import within_memory
 from gpu_pfi.running.sweep import Sweep
 from gpu_pfi.targets import Observed
 from gpu_pfi.workers import blocks
@@ -79,13 +80,18 @@ def _sweep(
     rows: Excerpt, engine: Engine, donors: Donors, features: HostArray
 ) -> tuple[Totals, Predictions]:
     summing = {n: s for n, s in enumerate(rows.scorers) if isinstance(s, SumScorer)}
-    keepers = {s.output: _Keeper(s) for s in rows.scorers if isinstance(s, WholeScorer)}
-    scorers, variants = [*summing.values(), *keepers.values()], donors.variants(features)
-    plan = make_plan(engine, donors, scorers, len(variants), False)
-    with engine.running():
-        totals = Sweep(engine, donors, scorers, plan, variants).run(lambda done: None)
-    kept = {output: rows.device.xp.concatenate(each.kept) for output, each in keepers.items()}
-    return dict(zip(summing, totals, strict=False)), kept
+    variants = donors.variants(features)
+
+    def attempt() -> tuple[Totals, Predictions]:
+        keepers = {s.output: _Keeper(s) for s in rows.scorers if isinstance(s, WholeScorer)}
+        scorers = [*summing.values(), *keepers.values()]
+        plan = make_plan(engine, donors, scorers, len(variants), False)
+        with engine.running():
+            totals = Sweep(engine, donors, scorers, plan, variants).run(lambda done: None)
+        kept = {output: rows.device.xp.concatenate(each.kept) for output, each in keepers.items()}
+        return dict(zip(summing, totals, strict=False)), kept
+
+    return within_memory(attempt, engine, len(variants) * donors.n_rows)
 
 
 def shuffle(

@@ -16,10 +16,10 @@ from gpu_pfi.devices import Gpu
 from gpu_pfi.engines.base import Engine
 from gpu_pfi.engines.choice import Reading
 from gpu_pfi.engines.linear import LinearEngine
-from gpu_pfi.evaluator import Evaluator
+from gpu_pfi.evaluation import Evaluation, placing
 from gpu_pfi.integrations.dask.rows import Block
 from gpu_pfi.integrations.dask.summaries import join_observed
-from gpu_pfi.options import Keywords, Options
+from gpu_pfi.options import Keywords, checked_options
 from gpu_pfi.prepared import Prepared
 from gpu_pfi.targets import Observed
 
@@ -65,30 +65,24 @@ class Resident(WorkerPlugin):  # type: ignore[misc]
         return self._brief
 
 
-class _Rows(Prepared):
-    def __init__(self, X: Block, observed: Observed, brief: Brief, options: Options) -> None:
-        self.names, self.groups, self.rows = brief.names, brief.groups, None
-        self._hold(as_table(X), observed, brief.n_rows, options)
-
-
-class Excerpt(Evaluator):
+class Excerpt:
     """The model and the metrics, on some rows."""
 
     def __init__(self, resident: Resident, terms: Terms, X: Block, observed: Observed) -> None:
-        self._brief, self._terms = resident.brief(), terms
-        worker = get_worker()
-        keywords: Keywords = {**self._brief.keywords, "device": terms.device}
+        brief, worker, self._terms = resident.brief(), get_worker(), terms
+        keywords: Keywords = {**brief.keywords, "device": terms.device}
         if (n_jobs := keywords.get("n_jobs", -1)) < 0:
             keywords["n_jobs"] = max(1, worker.state.nthreads + 1 + n_jobs)
-        super().__init__(X, observed, **keywords)
-        self.reading = resident.reading = resident.reading or self.read(self._brief.model)
-        self.device = self._choose_device(self.reading)
+        options = checked_options(keywords)
+        self.data = Prepared(
+            options, as_table(X), observed, brief.names, brief.groups, brief.n_rows
+        )
+        evaluation = Evaluation(self.data)
+        self.reading = resident.reading = resident.reading or evaluation.read(brief.model)
+        self.device = placing.device_for(self.reading, self.data)
         with self.device.active():
-            self.scorers = self.bind_metrics(self.reading.model, self.device)
+            self.scorers = evaluation.bind_metrics(self.reading.model, self.device)
             self.limit = terms.limit or self._default_limit(worker.memory_manager.memory_limit)
-
-    def _prepare(self, X: Any, y: Any) -> Prepared:
-        return _Rows(X, y, self._brief, self.options)
 
     def _default_limit(self, allowance: int | None) -> int:
         free = self.device.free_memory()
@@ -98,14 +92,15 @@ class Excerpt(Evaluator):
 
     def engine(self) -> Engine:
         """It gets half of the memory. The rest is for rows and predictions in transit."""
-        model, job = self.reading.model, self._job(self.scorers, self.limit, self.limit // 2)
+        model, half = self.reading.model, self.limit // 2
+        job = placing.make_job(self.data, self.scorers, self.limit, half)
         if self._terms.fast:
-            engine = self._fast_engine(self.reading, job, self.limit // 2)
+            engine = placing.fast_engine(self.reading, self.data, job, half)
             if isinstance(engine, LinearEngine) and self._terms.rounder is not None:
                 engine.rounder = self._terms.rounder
             return engine
         job = job if model.thread_safe else replace(job, n_jobs=1)  # a worker starts no processes
-        engine = self._stacked_engine(self.reading, job, self.limit // 2)
+        engine = placing.stacked_engine(self.reading, self.data, job, half)
         if engine.whole_rows:
             rows = self.data.table_for(model).stack(slice(0, job.table.n_rows))
             with rows.swapped([]) as X, model.predicting():

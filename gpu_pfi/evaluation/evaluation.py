@@ -1,0 +1,120 @@
+"""The steps from a model to its results, which entry points take all at once or one by one."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, Self, Unpack
+
+from gpu_pfi.devices import Device
+from gpu_pfi.engines.choice import Reading
+from gpu_pfi.evaluation import placing
+from gpu_pfi.evaluation.fallback import allow_stacked, on_fastest
+from gpu_pfi.evaluation.reporting import check_results_fit, make_result
+from gpu_pfi.metrics import catalogue, selection
+from gpu_pfi.metrics.base import CallingScorer, Scorer
+from gpu_pfi.models import Model, adapt, check_columns
+from gpu_pfi.options import Keywords, checked_options
+from gpu_pfi.prepared import Prepared, prepare
+from gpu_pfi.results import Result
+from gpu_pfi.running import exact
+from gpu_pfi.running.callers import run_caller
+from gpu_pfi.running.outcome import Outcome, RowOptions
+from gpu_pfi.running.plan import TooLittleMemory
+from gpu_pfi.running.progress import Progress, progress_line
+from gpu_pfi.running.run import run
+
+
+class Evaluation:
+    """Prepared data with its metrics. It keeps nothing of a model, and threads may share it."""
+
+    def __init__(self, data: Prepared) -> None:
+        self.data, self.options = data, data.options
+        self._metrics = dict(selection.define_all(self.options.metric, self.options.pos_label))
+        self.keys = list(self._metrics)
+        """Of each metric's result, in the order of `bind_metrics`."""
+        self.by_row = RowOptions(self.options.confidence is not None, self.options.per_row)
+        check_results_fit(data, len(self.keys))
+
+    @classmethod
+    def of(cls, X: Any, y: Any, **options: Unpack[Keywords]) -> Self:
+        return cls(prepare(X, y, checked_options(options)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.data,)
+
+    def read(self, model: Any) -> Reading:
+        """The model, checked against the data's columns. It is read when first evaluated."""
+        adapted, table = adapt(model), self.data.table
+        if getattr(table.view(slice(0, 0)) if not table.named else None, "ndim", 2) == 2:
+            check_columns(adapted, table.names, table.named)
+        definitions = self._metrics.values()
+        needs = [each.outputs[0] for each in definitions if each and each.outputs]
+
+        def sample() -> Any:
+            with self.data.table_for(adapted).stack(slice(0, 8)).swapped([]) as rows:
+                return rows
+
+        settled = adapted.settle(needs if all(definitions) else None, self.data.labels, sample)
+        return Reading(settled, table.names)
+
+    def bind_metrics(self, model: Model, device: Device) -> list[Scorer]:
+        options = self.options
+        targets = self.data.targets(model.classes, device)
+        if options.pos_label is not None and options.pos_label not in targets.classes:
+            raise ValueError(
+                f"pos_label={options.pos_label!r} is not one of the model's classes, which are "
+                f"{targets.classes[:10]}. Pass one of them, or None."
+            )
+        automatic = replace(catalogue.automatic(len(targets.classes)), pos_label=options.pos_label)
+        definitions = [each or automatic for each in self._metrics.values()]
+        scorers = [selection.bind(each, model, targets) for each in definitions]
+        for scorer in scorers:
+            selection.check_serves(scorer, options.exact, *self.by_row)
+        return scorers
+
+    def evaluate(self, reading: Reading) -> dict[Hashable, Result]:
+        """A result for each metric."""
+        device = placing.device_for(reading, self.data)
+        with device.active(), progress_line(self.options.progress) as progress:
+            scorers = self.bind_metrics(reading.model, device)
+            limit = int(self.options.memory_limit or device.free_memory() // 2)
+            try:
+                found = self._run(reading, scorers, limit, progress)
+            except TooLittleMemory as shortage:
+                # With more memory, copies of the rows and shuffles take up to two thirds of it.
+                enough = 3 * (limit + shortage.args[0])
+                raise ValueError(
+                    f"memory_limit={limit:,} bytes is too small for one block of this job. Pass "
+                    f"about {enough:,}, or fewer rows "
+                    "with n_samples."
+                ) from None
+        return {key: found[scorer] for key, scorer in zip(self.keys, scorers, strict=True)}
+
+    def _run(
+        self, reading: Reading, scorers: Sequence[Scorer], limit: int, progress: Progress
+    ) -> dict[Scorer, Result]:
+        data, device, by_row = self.data, scorers[0].device, self.by_row
+        donors, held = (None, 0) if self.options.exact else data.donors(device, limit)
+        job = placing.make_job(data, scorers, limit, held)
+        predicted = [scorer for scorer in scorers if not isinstance(scorer, CallingScorer)]
+
+        def attempt(fast: bool) -> tuple[list[Outcome], str]:
+            make_engine = placing.fast_engine if fast else placing.stacked_engine
+            engine = make_engine(reading, data, job, limit)
+            if donors is None and exact.has_closed_form(engine, predicted):
+                return exact.run_closed_form(engine, predicted, by_row), engine.name
+            given = donors or exact.every_value(engine, data.n_rows)
+            return run(engine, given, predicted, by_row, progress), engine.name
+
+        found = {}
+        if predicted:
+            (outcomes, engine), reason = on_fastest(self.options.engine, attempt)
+            found = {o.scorer: make_result(o, data, device.name, engine, reason) for o in outcomes}
+        for scorer in scorers:
+            if isinstance(scorer, CallingScorer):
+                assert donors is not None
+                reason = "the metric calls the model itself"
+                allow_stacked(self.options.engine, reason)
+                placed = placing.for_model(reading, data, job)
+                outcome = run_caller(scorer, reading.model, placed, donors, progress)
+                found[scorer] = make_result(outcome, data, device.name, "stacked", reason)
+        return found

@@ -1,0 +1,70 @@
+"""Where a run takes place: its device, its share of memory, and the table that its engine reads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpu_pfi.device_choice import choose_device
+from gpu_pfi.devices import Device
+from gpu_pfi.engines.base import Engine, Job
+from gpu_pfi.engines.choice import Reading
+from gpu_pfi.errors import Unsupported
+from gpu_pfi.metrics.base import CallingScorer, Scorer
+from gpu_pfi.prepared import Prepared
+
+SMALL_THINGS = 1 << 16
+TO_BUILD_AN_ENGINE = 1 << 17
+"""In bytes."""
+
+
+def device_for(reading: Reading, data: Prepared) -> Device:
+    model, table, options = reading.model, data.table, data.options
+    fast = options.engine != "stacked" and not isinstance(reading.form, Unsupported)
+    given = model.gpu == "as given" and table.gpu_index is not None
+    resident = table.gpu_index if model.gpu_index is None else model.gpu_index
+    size = data.n_rows * len(data.groups) * (10 if options.exact else options.n_repeats)
+    return choose_device(options.device, resident, fast or given or model.gpu == "able", size)
+
+
+def make_job(data: Prepared, scorers: Sequence[Scorer], limit: int, held: int) -> Job:
+    """`held` bytes of the limit are taken already."""
+    targets = scorers[0].targets
+    # Each scorer keeps about as much again as the targets, and so do the codes of classes.
+    held += targets.nbytes * (2 + len(scorers)) + sum(scorer.held for scorer in scorers)
+    free = limit - held - SMALL_THINGS
+    return Job(
+        data.table,
+        data.groups,
+        data.names,
+        frozenset(s.output for s in scorers if not isinstance(s, CallingScorer)),
+        max(len(targets.classes), targets.n_targets),
+        scorers[0].device,
+        max(free, TO_BUILD_AN_ENGINE),
+        data.options.n_jobs,
+        owed=max(TO_BUILD_AN_ENGINE - free, 0),
+    )
+
+
+def fast_engine(reading: Reading, data: Prepared, job: Job, limit: int) -> Engine:
+    """Raises `Unsupported`."""
+    if isinstance(reading.form, Unsupported):  # before the table is moved for nothing
+        raise Unsupported(str(reading.form))
+    transforms = reading.split is not None and reading.split.transform is not None
+    placed = for_model(reading, data, job) if transforms else _on_device(data, job, limit)
+    return reading.fast_engine(placed, data.table, data.options.engine)
+
+
+def stacked_engine(reading: Reading, data: Prepared, job: Job, limit: int) -> Engine:
+    able = reading.model.gpu == "able"
+    placed = _on_device(data, job, limit) if able else for_model(reading, data, job)
+    return reading.stacked_engine(placed)
+
+
+def for_model(reading: Reading, data: Prepared, job: Job) -> Job:
+    """The job with its table where the model's own code can read it."""
+    return replace(job, table=data.table_for(reading.model))
+
+
+def _on_device(data: Prepared, job: Job, limit: int) -> Job:
+    table = data.table_on(job.device, limit)
+    copied = table.gpu_index != data.table.gpu_index and table.gpu_index is not None
+    return replace(job, table=table, memory=job.memory - copied * table.n_rows * table.row_bytes)

@@ -1,0 +1,59 @@
+"""From what a run found to what the user gets."""
+
+import statistics
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from gpu_pfi.devices import Device
+from gpu_pfi.metrics.selection import is_several
+from gpu_pfi.prepared import Prepared
+from gpu_pfi.results import Comparison, Result
+from gpu_pfi.running.outcome import Outcome
+
+
+def check_results_fit(data: Prepared, n_metrics: int) -> None:
+    options = data.options
+    repeats = 1 if options.exact else options.n_repeats
+    cells = 16 * repeats + data.table.n_rows * options.per_row
+    size = 8 * cells * len(data.groups) * n_metrics
+    if size > 1 << 26 and size > (free := Device().free_memory()):
+        raise ValueError(
+            f"The result would take {size:,} bytes, and {free:,} are free. Pass fewer features "
+            "or n_repeats, or leave out per_row."
+        )
+
+
+def make_result(
+    outcome: Outcome, data: Prepared, device: str, engine: str, reason: str | None
+) -> Result:
+    scorer, options = outcome.scorer, data.options
+    result = Result(
+        features=list(data.names),
+        metric=scorer.definition.name,
+        greater_is_better=scorer.definition.greater_is_better,
+        best=scorer.definition.best,
+        baseline=outcome.baseline,
+        scores=outcome.scores,
+        exact=options.exact,
+        n_rows=data.n_rows,
+        rows=None if data.rows is None else data.rows.copy(),
+        confidence=options.confidence,
+        row_importances=outcome.row_importances,
+        pos_label=None if scorer.positive is None else scorer.targets.classes[scorer.positive],
+        conditional=options.conditional,
+        seed=options.seed,
+        device=device,
+        engine=engine,
+        engine_reason=reason,
+    )
+    if options.confidence is None or outcome.errors is None:
+        return result
+    reach = statistics.NormalDist().inv_cdf(0.5 + options.confidence / 2) * outcome.errors
+    return replace(result, interval=result.importances_mean[:, None] + np.outer(reach, [-1, 1]))
+
+
+def as_asked(results: Mapping[Hashable, Result], metric: object) -> Result | Comparison:
+    """The one result, or all of them where `metric` is a list or a dict."""
+    return Comparison(results, by="metric") if is_several(metric) else next(iter(results.values()))

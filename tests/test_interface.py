@@ -1,0 +1,85 @@
+"""What all entry points have in common: options, warnings and documented examples."""
+
+import dataclasses
+import doctest
+import importlib
+import inspect
+from pathlib import Path
+from typing import get_type_hints
+
+import numpy as np
+import pytest
+from sklearn.linear_model import Ridge
+
+import gpu_pfi
+from gpu_pfi.integrations import sklearn as drop_in
+from gpu_pfi.options import Keywords, Options
+
+PACKAGE = Path(gpu_pfi.__file__).parent
+X = np.random.default_rng(0).normal(size=(200, 3))
+Y = X @ [1.0, 2.0, 3.0]
+
+
+def modules_with_examples():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        lines = path.read_text("utf-8").splitlines()
+        if any(">>> " in line and "+SKIP" not in line for line in lines):
+            parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+            yield ".".join(parts).removesuffix(".__init__")
+
+
+@pytest.mark.parametrize("name", list(modules_with_examples()))
+def test_documented_examples_run(name):
+    outcome = doctest.testmod(importlib.import_module(name))
+    assert outcome.attempted and not outcome.failed
+
+
+def test_every_list_of_the_options_agrees(monkeypatch):
+    function = gpu_pfi.permutation_importance
+    parameters = inspect.signature(function).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    assert defaults == dataclasses.asdict(Options())
+    assert {name: get_type_hints(function)[name] for name in defaults} == get_type_hints(Keywords)
+    assert set(defaults) <= set(inspect.getdoc(function).splitlines())
+
+    monkeypatch.setattr("gpu_pfi.api.Evaluator", lambda X, y, **options: lambda model: options)
+    given = {name: object() for name in defaults}
+    assert function(None, X, Y, **given) == given
+
+
+def test_an_evaluator_is_only_made_and_called():
+    assert not [name for name in dir(gpu_pfi.Evaluator(X, Y)) if not name.startswith("_")]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: gpu_pfi.permutation_importance(model, X, Y),
+        lambda model: gpu_pfi.Evaluator(X, Y)(model),
+        lambda model: gpu_pfi.compare_models({"one": model}, X, Y),
+        lambda model: gpu_pfi.compare_subgroups(model, X, Y, X[:, 0] > 0),
+        lambda model: drop_in.permutation_importance(model, X, Y),
+    ],
+    ids=["function", "evaluator", "models", "subgroups", "drop-in"],
+)
+def test_a_fallback_warning_points_at_the_users_line(call, monkeypatch):
+    model, plain = Ridge().fit(X, Y), Ridge.predict
+    monkeypatch.setattr(Ridge, "predict", lambda self, X: 1.01 * plain(self, X))
+    with pytest.warns(gpu_pfi.FallbackWarning) as caught:
+        call(model)
+    places = {(each.filename, each.lineno) for each in caught}
+    assert places == {(__file__, call.__code__.co_firstlineno)}
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_a_fallback_warning_in_training_points_at_the_fit(library, monkeypatch):
+    trainer = pytest.importorskip(library)
+    callback = importlib.import_module(f"gpu_pfi.integrations.{library}").ImportanceCallback
+    monkeypatch.setattr("gpu_pfi.engines.choice.disagreement", lambda *_: "it differs")
+    callbacks = [callback(X, Y, every=2)]
+    with pytest.warns(gpu_pfi.FallbackWarning) as caught:
+        if library == "xgboost":
+            trainer.XGBRegressor(n_estimators=2, callbacks=callbacks).fit(X, Y)
+        else:
+            trainer.LGBMRegressor(n_estimators=2, verbose=-1).fit(X, Y, callbacks=callbacks)
+    assert {each.filename for each in caught} == {__file__}
