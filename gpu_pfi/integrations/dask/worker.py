@@ -101,6 +101,7 @@ class Excerpt:
             return engine
         job = job if model.thread_safe else replace(job, n_jobs=1)  # a worker starts no processes
         engine = placing.stacked_engine(self.reading, self.data, job, half)
+        engine.try_all_rows()
         if engine.whole_rows:
             rows = self.data.table_for(model).stack(slice(0, job.table.n_rows))
             with rows.swapped([]) as X, model.predicting():
