@@ -85,9 +85,14 @@ class _Finder:
         tree = _grow(sampled.take(used, axis=1), target, _LEAF_ROWS, n_leaves)
         if tree.get_n_leaves() < 2:
             return None
-        labels = np.cumsum(tree.tree_.children_left < 0) - 1
+        leaves = np.cumsum(tree.tree_.children_left < 0) - 1
         nodes = tree.tree_.apply(np.stack([predictors[index] for index in used], axis=1))
-        return np.asarray(labels.astype(np.min_scalar_type(tree.get_n_leaves() - 1))[nodes])
+        labels = leaves[nodes]
+        if len(labels) > len(self.sample.rows):
+            main = predictors[used[tree.tree_.feature[0]]]
+            _split_tail(labels, main)
+            _split_tail(labels, -main)
+        return np.asarray(labels.astype(np.min_scalar_type(labels.max())))
 
     def _predictor(self, position: int, direction: HostArray) -> HostArray:
         """A whole column as numbers to split on: categories go in the order of their targets."""
@@ -155,6 +160,22 @@ class _Screen:
         significant = np.flatnonzero(between > chance[index])
         explained = (between - self.n_bins)[significant]
         return significant[np.argsort(-explained, kind="stable")[:_MOST_PREDICTORS]]
+
+
+def _split_tail(labels: HostArray, values: HostArray) -> None:
+    """Cut the leaf with the largest value into leaves that double in size from there inwards.
+
+    A sample has too few rows of a heavy tail to cut it, yet most of the variance may lie there.
+    """
+    rows = np.flatnonzero(labels == labels[values.argmax()])
+    size, label = _LEAF_ROWS, int(labels.max())
+    while len(rows) >= 3 * size:
+        outer = values[rows] >= np.partition(values[rows], -size)[-size]  # ties stay together
+        if len(rows) - outer.sum() < _LEAF_ROWS:
+            break
+        label += 1
+        labels[rows[outer]] = label
+        rows, size = rows[~outer], 2 * size
 
 
 def _starts(sizes: HostArray) -> HostArray:

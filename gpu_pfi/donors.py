@@ -60,11 +60,18 @@ class Donors(ABC):
     bytes_per_variant = 0
     """What a `Draw` holds for each of its variants."""
 
+    bytes_per_source = 0
+    """What it takes to make a source's donors, however few the rows."""
+
     def variants(self, features: HostArray) -> Variants:
         """The baseline, then all variants of these features."""
         feature = np.concatenate([[BASELINE], np.repeat(features, self.n_repeats)])
         draw = np.concatenate([[0], np.tile(np.arange(self.n_repeats), len(features))])
         return Variants(feature.astype(np.int32), draw, np.full(len(draw), 1 / self.n_repeats))
+
+    def count(self, features: HostArray) -> int:
+        """How many `variants` there are."""
+        return 1 + len(features) * self.n_repeats
 
     def n_sources(self, n_variants: int) -> int:
         """The most rows of donors, each as long as the rows, that so many variants need."""
@@ -105,6 +112,7 @@ class Shuffles(SharedDonors):
 
     def __init__(self, n_rows: int, n_repeats: int, seed: int, device: Device, stream: int = 0):
         self.n_rows, self.n_repeats = n_rows, n_repeats
+        self.bytes_per_source = 8 * n_rows * (n_rows <= LARGEST_SHUFFLED)
         self._keys = np.random.SeedSequence(seed, spawn_key=[stream]).generate_state(
             n_repeats, np.uint64
         )
@@ -183,6 +191,9 @@ class EveryValue(Donors):
             np.concatenate([[0], *(values.rows for values in each)]),
             np.concatenate([[1.0], *(values.counts / values.counts.sum() for values in each)]),
         )
+
+    def count(self, features: HostArray) -> int:
+        return 1 + sum(len(self.distinct[feature].rows) for feature in features.tolist())
 
     def n_sources(self, n_variants: int) -> int:
         return 0

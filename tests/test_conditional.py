@@ -88,6 +88,19 @@ def test_near_copies_lose_their_importance_and_an_independent_feature_keeps_its_
     assert [sorted(group) for group in groups if len(group) > 1] == [[0, 1]]
 
 
+def test_a_heavy_tailed_near_copy_loses_its_importance_too():
+    X, _ = near_copies(30_000, 3)
+    X[:, :2] += (np.exp(1.5 * X[:, 0]) - X[:, 0])[:, None]
+    y = X.sum(axis=1)
+    options = {"metric": "mse", "features": [1], "seed": 0}
+    plain, conditional = (
+        gpu_pfi.permutation_importance(Ridge().fit(X, y), X, y, conditional=each, **options)
+        for each in (False, True)
+    )
+    assert conditional.importances_mean < plain.importances_mean / 5
+    assert np.bincount(find_strata(as_table(X), [np.array([1])], 1)[0]).min() >= 30
+
+
 def test_exact_is_refused():
     with pytest.raises(ValueError, match="conditional=True"):
         gpu_pfi.Evaluator(*near_copies(100, 3), conditional=True, n_repeats="exact")

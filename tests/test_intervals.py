@@ -161,7 +161,7 @@ def test_a_small_memory_limit_changes_nothing(metric, engine, device):
     options = {"metric": metric, "engine": engine, "device": device, "seed": 0}
     options |= {"confidence": 0.95, "per_row": True, "sample_weight": np.tile(WEIGHTS, 50)}
     whole = gpu_pfi.permutation_importance(model, *data, **options)
-    small = gpu_pfi.permutation_importance(model, *data, memory_limit=1e6, **options)
+    small = gpu_pfi.permutation_importance(model, *data, memory_limit=1.5e6, **options)
     np.testing.assert_allclose(small.interval, whole.interval, rtol=1e-9)
     np.testing.assert_allclose(small.row_importances, whole.row_importances, atol=1e-9)
 

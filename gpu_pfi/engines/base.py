@@ -40,6 +40,10 @@ class Job:
     memory: int
     n_jobs: int
 
+    owed: int = 0
+    """How much of `memory` is beyond the limit. It is lent for building the engine, after which
+    an error can say what the whole job needs."""
+
 
 class Tile(NamedTuple):
     """How many variants and rows are predicted at once."""
@@ -91,6 +95,9 @@ class Engine(ABC):
     def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
         """Prepare for these variants. Threads share the function that this returns."""
 
+    def try_all_rows(self) -> None:  # noqa: B027
+        """Make sure of `whole_rows`, which a sample of the rows has settled so far."""
+
     def halve(self, batch: int) -> None:
         """Go on with half of this batch, and let go of the buffers for the whole."""
         self.batch, self.workspace = batch // 2, Workspace(self.device)
@@ -128,7 +135,18 @@ def agree(first: HostArray, second: HostArray, precision: Any = None) -> bool:
     if first.shape != second.shape or first.dtype.kind != "f":
         return bool(np.array_equal(first, second))
     epsilon = max(np.finfo(kind).eps for kind in (first.dtype, second.dtype, precision or float))
-    # Rounding grows with the terms of a sum, which may be far larger than its result.
     with np.errstate(invalid="ignore"):
-        tolerance = epsilon**0.55 * np.ptp(first) + 256 * epsilon * np.abs(first).max()
-        return bool((np.abs(first - second) <= tolerance).all())
+        errors = np.abs(first - second)
+        return bool((errors <= epsilon**0.55 * _reach(first) + 256 * epsilon * abs(first)).all())
+
+
+def _reach(values: HostArray) -> Any:
+    """How large the terms behind each value may be: rounding grows with the terms of a sum, which
+    may be far larger than its result. A few huge values must not excuse errors in the rest."""
+    lowest, highest = values.min(), values.max()
+    if lowest >= 0 and highest <= 1:  # probabilities may all be tiny
+        return highest - lowest
+    away = np.abs(values - np.sort(values, axis=None)[values.size // 2])
+    apart = np.sort(away[away != 0])
+    usual = apart[len(apart) // 2] if len(apart) else 0
+    return np.minimum(np.maximum(away, 100 * float(usual)), highest - lowest)

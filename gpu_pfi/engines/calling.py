@@ -13,9 +13,10 @@ import numpy as np
 
 from gpu_pfi.arrays import HostArray, to_host
 from gpu_pfi.data import Table
-from gpu_pfi.engines.base import Predictions, agree, spread
+from gpu_pfi.engines.base import Job, Predictions, agree, spread
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.models import Model, Output
+from gpu_pfi.workers import blocks
 
 WORTH_A_SECOND_TRIAL = 1e-5
 WORTH_THREADS = 0.02
@@ -32,11 +33,13 @@ class Caller:
 
     _seconds_without_processes = 0.0
 
-    def __init__(self, model: Model, table: Table, outputs: frozenset[Output], n_jobs: int) -> None:
-        self._model, self._table, self._outputs, self._n_jobs = model, table, outputs, n_jobs
+    def __init__(self, model: Model, table: Table, job: Job) -> None:
+        self._model, self._table, self._n_jobs = model, table, job.n_jobs
+        self._outputs = outputs = job.outputs
+        self._fitting = max(job.memory // (4 * table.row_bytes + 128 * job.width), 32)
         self._call: Callable[[Any], Predictions] = partial(model.predict, outputs=outputs)
         self._seconds_per_row, self._cores, self._threads = 0.0, 1.0, -1
-        self._rows = spread(table.n_rows, 128 if model.rowwise else 1024)
+        self._rows = spread(table.n_rows, min(128 if model.rowwise else 1024, self._fitting))
         self.independent = True
         """Whether a row's prediction is the same whatever other rows come with it."""
         if model.rowwise and table.gpu_index is not None:
@@ -97,6 +100,38 @@ class Caller:
             for some, copies in trials
             if len(some)  # a cluster's partition may be one row
         )
+
+    def try_all_rows(self, size: int) -> None:
+        """Rare rows may lean on their company, as where a gap is filled with the batch's mean.
+
+        Labels are left out: among so many rows, rounding alone would change some.
+        """
+        outputs, n_rows = self._outputs - {"label"}, self._table.n_rows
+        size = min(size, self._fitting)
+        if not outputs or n_rows <= len(self._rows):
+            return
+
+        def keeps_to_itself(block: slice) -> bool:
+            rows = np.arange(block.start, block.stop)
+            whole = self._sample(rows)
+            halves = [self._sample(half) for half in (rows[::2], rows[1::2]) if len(half)]
+            order = np.concatenate([rows[::2], rows[1::2]]) - block.start
+            return all(
+                agree(
+                    np.concatenate([self._expected[output], whole[output][order]]),
+                    np.concatenate([self._expected[output], *(half[output] for half in halves)]),
+                )
+                or not np.isfinite(whole[output]).all()  # the run will say so
+                for output in outputs
+            )
+
+        try:
+            with self._model.predicting():
+                self.independent = all(map(keeps_to_itself, blocks(n_rows, size)))
+        except Exception as error:
+            if not is_out_of_memory(error) or size < 8:
+                raise
+            self.try_all_rows(size // 2)
 
     def _matches(self, predictions: Predictions, at: HostArray) -> bool:
         # All expected rows take part, as the tolerance comes from their range.

@@ -59,6 +59,8 @@ class Reading:
         else:
             raise Unsupported(f"it is a {type(form).__name__.lower()} model")
         if fault := disagreement(engine, self.model, given):
+            if isinstance(engine, LinearEngine) and engine.rounds_visibly():
+                raise Unsupported("its terms cancel, so that its own rounding shows")
             raise Mismatch(fault)
         return engine
 

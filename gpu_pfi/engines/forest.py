@@ -146,9 +146,10 @@ class ForestEngine(MarginEngine):
         n_bins = np.zeros_like(self._n_bins)
         n_bins[columns] = self._n_bins[columns]
         key, cache = (self.device, n_bins.tobytes()), self._packed.cache
-        if cache.get("stepper", (None,))[0] != key:  # only the last, as a program can be large
-            cache["stepper"] = key, Stepper(self._packed, n_bins, self.device)
-        stepper: Stepper = cache["stepper"][1]
+        kept = cache.get("stepper")  # read once: another thread may put its own there
+        if kept is None or kept[0] != key:  # only the last, as a program can be large
+            kept = cache["stepper"] = key, Stepper(self._packed, n_bins, self.device)
+        stepper: Stepper = kept[1]
         return stepper
 
     def few_values(self, feature: int) -> bool:

@@ -10,8 +10,10 @@ from gpu_pfi.donors import BASELINE, Variants
 from gpu_pfi.engines.base import Job, spread
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.margins import Fill, MarginEngine
+from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.forms import Linear
 from gpu_pfi.models.pipelines import Split
+from gpu_pfi.workers import blocks
 from gpu_pfi_kernels.linear import ROWS, Terms, shift_margins
 
 
@@ -74,13 +76,31 @@ class LinearEngine(MarginEngine):
 
         return summed, row_bytes
 
+    def _term_sizes(self) -> HostArray:
+        """For a sample of rows, the summed sizes of the terms of their largest margin."""
+        sample, weights, sizes = spread(self.job.table.n_rows, 256), np.abs(self._weights), []
+        for part in blocks(len(sample), max(1, self.job.memory // (128 * len(weights)))):
+            values, _, at = self.encoded.around(slice(0, 0), self.device.put(sample[None, part]))
+            sizes.append((np.abs(to_host(values[at[0]])) @ weights).max(axis=1))
+        return np.concatenate(sizes)
+
     def _choose_rounder(self) -> float:
-        rows = self.device.put(spread(self.job.table.n_rows, 256))[None]
+        sizes = self._term_sizes()
+        sizes = np.sort(sizes[sizes > 0])
+        if not len(sizes):
+            return 0.0
+        usual = sizes[len(sizes) // 2]
+        if sizes[-1] > 2**26 * usual:  # taking such a term out of a sum leaves its rounding behind
+            raise Unsupported("a few values of X dwarf the others")
+        # Sums are exact up to 256 times this, and merely accurate beyond.
+        return 1.5 * 2.0 ** (math.ceil(math.log2(min(sizes[-1], 256 * usual))) + 9)
+
+    def rounds_visibly(self) -> bool:
+        """Whether the terms cancel so far that the model's own rounding shows in its margins."""
+        rounding = np.finfo(self.head.dtype).eps * self._term_sizes().max()
+        rows = self.device.put(spread(self.job.table.n_rows, 16))[None]
         values, _, at = self.encoded.around(slice(0, 0), rows)
-        largest = to_host(abs(values[at[0]]).max(axis=0))
-        bound = float((largest @ np.abs(self._weights)).max())
-        # Sums are exact up to 64 times the largest seen here, and merely accurate beyond.
-        return 1.5 * 2.0 ** (math.ceil(math.log2(bound)) + 7) if bound else 0.0
+        return bool(rounding > 1e-5 * np.ptp(to_host(values[at[0]]) @ self._weights, axis=0).max())
 
     def nanoseconds(self, n_predictions: int) -> float:
         return 2 * n_predictions * self.n_outputs

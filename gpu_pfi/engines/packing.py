@@ -167,6 +167,13 @@ def _fix_leaves(forest: Forest, leaves: HostArray, tree: HostArray) -> tuple[Hos
     if not precise_enough:
         fine = 2.0 ** (math.ceil(math.log2(n_trees)) - 31)
         parts.append(np.rint((scaled - parts[0]) / fine))
+        # Each output needs its base, or most leaves of some tree, to keep 22 bits or more.
+        coarse = (scaled != 0) & (np.abs(scaled) < 2**22 * fine)
+        if coarse.any():
+            votes = np.add.reduceat((scaled != 0) - 2 * coarse.astype(np.int32), starts)
+            by_base = np.abs(forest.base * forest.divisor) >= 2**22 * fine * unit
+            if not ((by_output(votes > 0) > 0) | by_base | (bound == 0)).all():
+                raise Unsupported("a few of its leaves dwarf the others")
 
     values = np.zeros((len(leaves) + 1, width, len(parts)), np.int32)
     for number, part in enumerate(parts):

@@ -45,7 +45,7 @@ class StackedEngine(Engine):
         self._on_host = table.gpu_index is None
         self.used = np.flatnonzero([len(group) for group in groups])
         self.held = 0 if table is job.table else table.n_rows * table.row_bytes
-        self._caller = Caller(model, table, job.outputs, job.n_jobs)
+        self._caller = Caller(model, table, job)
         self.whole_rows = not self._caller.independent
         self._writes_to_input = self.whole_rows
         self._unchecked = not model.rowwise
@@ -56,9 +56,16 @@ class StackedEngine(Engine):
         self.batch = min(STACK_ROWS[side], by_size, self._caller.rows_in_a_second)
         self.good_rows = min(self.batch, 1024)
         self._not_finite: list[tuple[Variants, Array]] = []
+        self._noting = threading.Lock()
         self._codes = lru_cache(2 * job.n_jobs)(partial(codes_if_few, job))
         # On a GPU, counting the rows that change would make the host wait.
         self._skips_rows = not self.whole_rows and self._on_host and job.table.gpu_index is None
+
+    def try_all_rows(self) -> None:
+        if self._unchecked and not self.whole_rows:
+            self._caller.try_all_rows(self.batch)
+            self.whole_rows = self._writes_to_input = not self._caller.independent
+            self._skips_rows &= not self.whole_rows
 
     def best_tile(self, n_variants: int, donors: Donors) -> Tile:
         n_blocks = 1 if self.whole_rows else math.ceil(donors.n_rows / self.batch)
@@ -187,12 +194,14 @@ class StackedEngine(Engine):
         for values in made.values():
             if values.dtype.kind == "f":
                 finite = self.device.xp.isfinite(values).reshape(len(values), -1).all(axis=1)
-                self._not_finite.append((variants, finite))
+                with self._noting:
+                    self._not_finite.append((variants, finite))
         if self.device.xp is np or len(self._not_finite) > 1024:  # a GPU is not waited for often
             self.raise_faults()
 
     def raise_faults(self) -> None:
-        noted, self._not_finite = self._not_finite, []
+        with self._noting:
+            noted, self._not_finite = self._not_finite, []
         for variants, finite in noted:
             for feature in variants.feature[~to_host(finite)][:1].tolist():
                 raise not_finite("The model predicts NaN or infinity", feature, self.job.names)

@@ -30,6 +30,8 @@ def make_job(data: Prepared, scorers: Sequence[Scorer], limit: int, held: int) -
     targets = scorers[0].targets
     # Each scorer keeps about as much again as the targets, and so do the codes of classes.
     held += targets.nbytes * (2 + len(scorers)) + sum(scorer.held for scorer in scorers)
+    # Lists of columns, and the rows on which an engine is checked against the model.
+    held += 400 * len(data.table.names) + min(128, 6 * data.table.n_rows) * data.table.row_bytes
     free = limit - held - SMALL_THINGS
     return Job(
         data.table,

@@ -68,6 +68,13 @@ class Scorer:
     """Working memory for each value of the predictions that it is given."""
 
     bytes_per_variant = 0
+
+    n_sums = 1
+    """How many numbers it keeps of each variant."""
+
+    held = 0
+    """The bytes that it keeps for the whole run, beyond one number for each target."""
+
     thread_safe = True
 
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:

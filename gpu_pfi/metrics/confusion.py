@@ -28,6 +28,7 @@ class Confusion(SumScorer):
         self.check_one_target()
         self._n_labels = len(targets.class_weights)
         self._weights = self.device.xp.maximum(targets.weights, TRACE)
+        self.n_sums = 2 * self._n_labels
         self.bytes_per_variant = 16 * self._n_labels * self.device.lanes(count_labels)
 
     def sums(self, predictions: Array, rows: slice) -> Array:

@@ -96,6 +96,8 @@ class _OnHost(Scorer):
     ) -> None:
         super().__init__(definition, targets, output)
         self._function = function
+        # Copies of y, the weights and the predictions, and as much again for the function.
+        self.bytes_per_prediction = 32 + 32 * max(len(targets.classes), targets.n_targets)
         self._y = _flat(to_host(targets.observed.y))
         weights = targets.observed.weights
         self._weights = {} if weights is None else {"sample_weight": to_host(weights)}

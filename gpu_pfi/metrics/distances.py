@@ -17,6 +17,7 @@ class MeanDistance(SumScorer, RowLosses):
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         width = max(len(targets.classes), targets.n_targets)
+        self.n_sums = width
         self.bytes_per_variant = 8 * width * self.device.lanes(sum_distances)
 
     def sums(self, predictions: Array, rows: slice) -> Array:
@@ -90,7 +91,12 @@ class Determination(_CurvedError):
         self._variance = to_host(targets.mean(self._deviations()))
 
     def _deviations(self) -> Array:
-        return (self.targets.truth - self.targets.mean(self.targets.truth)[:, None]) ** 2
+        # Measured from one of its own values, a constant such as 0.3 has no variance at all.
+        truth, weights = self.targets.truth, self.targets.weights
+        values = truth - truth[:, int(weights.argmax()) if len(weights) else 0, None]
+        values -= self.targets.mean(values)[:, None]
+        values *= values
+        return values
 
     def of_means(self, means: HostArray) -> HostArray:
         # A constant target scores 1 if it is met and 0 if not, as in scikit-learn.
@@ -134,6 +140,7 @@ class Brier(MeanDistance):
         xp = self.device.xp
         scored = range(len(targets.classes)) if self.positive is None else [self.positive]
         self._indicators = xp.stack([targets.truth[0] == number for number in scored]).astype(float)
+        self.held = self._indicators.nbytes + self._indicators.size
 
     def distances(self, predictions: Array, rows: slice) -> Distances:
         if self.positive is not None:

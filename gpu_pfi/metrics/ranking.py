@@ -31,6 +31,7 @@ class Ranking(WholeScorer):
         # Each class's rows are one stretch of this order, and the rest are the two around it.
         self._by_class = self.device.xp.argsort(targets.truth[0], kind="stable")
         counts = self.device.xp.bincount(targets.truth[0], None, len(targets.classes))
+        self.held = 16 * targets.n_rows
         self._edges = [0, *counts.cumsum().tolist()]
 
     def scores(self, predictions: Array) -> Array:

@@ -10,7 +10,7 @@ from gpu_pfi.errors import nearest_names
 from gpu_pfi.metrics import catalogue, custom
 from gpu_pfi.metrics.base import Definition, RowLosses, Scorer, SumScorer, Unsuited
 from gpu_pfi.models import Model, Output
-from gpu_pfi.targets import Targets
+from gpu_pfi.targets import Targets, Unscorable
 
 
 def is_several(metric: object) -> bool:
@@ -128,6 +128,12 @@ def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def bind(definition: Definition, model: Model, targets: Targets) -> Scorer:
+    numbered = any(is_instance(model.original, name, "Booster") for name in ("xgboost", "lightgbm"))
+    if numbered and targets.unknown:
+        raise Unscorable(
+            f"y holds {targets.unknown[:5]}, but a Booster knows its classes only as the numbers "
+            f"0 to {len(targets.classes) - 1}. Encode y as those, or drop the other rows."
+        )
     try:
         return definition.build(definition, targets, _choose_output(definition, model, targets))
     except Unsuited:

@@ -18,7 +18,7 @@ from gpu_pfi.engines.stacked import not_finite
 from gpu_pfi.metrics.base import CallingScorer
 from gpu_pfi.models import Model
 from gpu_pfi.running.outcome import Outcome, RowOptions
-from gpu_pfi.running.plan import TooLittleMemory
+from gpu_pfi.running.plan import require_memory
 from gpu_pfi.running.progress import Progress
 from gpu_pfi.workers import blocks
 
@@ -92,8 +92,7 @@ def run_caller(
     scorer: CallingScorer, model: Model, job: Job, donors: Donors, progress: Progress
 ) -> Outcome:
     needed = 2 * job.table.n_rows * (job.table.row_bytes + 16)
-    if needed > job.memory:
-        raise TooLittleMemory(needed)
+    require_memory(job, needed)
     calls = Calls(partial(_score, scorer, model), job.table, job.groups, donors)
     features = np.arange(len(job.groups))
     n_calls = len(features) * donors.n_repeats

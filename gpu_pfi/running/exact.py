@@ -13,7 +13,7 @@ from gpu_pfi.metrics.distances import SquaredError
 from gpu_pfi.metrics.rows import RowEffects
 from gpu_pfi.models import links
 from gpu_pfi.running.outcome import Outcome, RowOptions
-from gpu_pfi.running.plan import TooLittleMemory
+from gpu_pfi.running.plan import require_memory
 
 FEW_VALUES = 64
 
@@ -45,9 +45,8 @@ def run_closed_form(engine: Engine, scorers: Sequence[Scorer], by_row: RowOption
     """With a donor, a linear model's error is the row's error without the feature plus the donor's
     contribution, so the mean over donors needs only their moments or their order."""
     assert isinstance(engine, LinearEngine)
-    needed = engine.held + 8 * (3 * engine.n_outputs + 12) * engine.job.table.n_rows
-    if needed > engine.job.memory:
-        raise TooLittleMemory(needed)
+    row_bytes = 8 * (6 * engine.n_outputs + 12)
+    require_memory(engine.job, engine.held + row_bytes * engine.job.table.n_rows)
     outcomes = [Outcome(scorer, len(engine.job.groups), 1, by_row) for scorer in scorers]
     margins = engine.contribution(None)
     for outcome in outcomes:

@@ -1,15 +1,21 @@
 """How a run is cut up to fit its memory limit."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu_pfi.donors import Donors, Variants
-from gpu_pfi.engines.base import Engine, Tile
+from gpu_pfi.engines.base import Engine, Job, Tile
 from gpu_pfi.metrics.base import Scorer, SumScorer, WholeScorer
 from gpu_pfi.metrics.rows import RowTally
 from gpu_pfi.workers import blocks
 
 CACHED_SCORES = {"cpu": 1 << 18, "gpu": 1 << 28}
+LISTED_BYTES = 160
+"""What an engine's tables hold for each variant of a tile."""
+
+WORKABLE_ROWS = 256
+"""An error asks for the memory of such a tile: smaller ones spend their time in Python."""
 
 
 class Plan(NamedTuple):
@@ -30,7 +36,12 @@ def make_plan(
     engine: Engine, donors: Donors, scorers: Sequence[Scorer], n_variants: int, by_row: bool
 ) -> Plan:
     job, n_rows = engine.job, donors.n_rows
-    left, features = job.memory - engine.held, len(job.groups)
+    left = job.memory - job.owed - engine.held
+    # Each variant of a sweep has its place in some lists, and its sums with their finishing.
+    n_sums = sum(scorer.n_sums for scorer in scorers)
+    listed = (64 + 32 * n_sums) * math.ceil(n_variants / max(len(engine.used), 1))
+    features = max(1, min(left // (8 * listed), len(job.groups)))
+    left -= features * listed
     if by_row:
         each = RowTally.BYTES_PER_ROW * n_rows * len(scorers)
         features = max(1, min(left // (2 * each) - 3, features))
@@ -55,7 +66,9 @@ def make_plan(
 
     def needed() -> int:
         scorers_need = tile.variants * (tile.rows * per_prediction + per_variant)
+        scorers_need += LISTED_BYTES * tile.variants
         each = engine.tile_bytes(tile, donors) + scorers_need + scored * scoring
+        each += donors.n_sources(tile.variants) * donors.bytes_per_source
         # Tiles of two sets of variants may be under way in each thread.
         return (each + 2 * tile.variants * donors.bytes_per_variant) * max(threads, 1)
 
@@ -69,12 +82,20 @@ def make_plan(
             threads -= 1
             tile = engine.best_tile(gathered, donors)
         else:
-            raise TooLittleMemory(job.memory - left + needed())
+            tile = Tile(1, max(tile.rows, min(WORKABLE_ROWS, n_rows)))
+            # Of any more memory, gathering and rows' effects would each take half.
+            share = (1 + bool(whole)) * (1 + by_row)
+            raise TooLittleMemory(job.memory - left + share * needed())
     return Plan(tile, threads, gathered, scored, features)
 
 
 class TooLittleMemory(Exception):
-    """Holds the bytes that the smallest plan would take."""
+    """Holds the bytes that a small plan would take, with those that the job owes."""
+
+
+def require_memory(job: Job, needed: int) -> None:
+    if needed + job.owed > job.memory:
+        raise TooLittleMemory(needed + job.owed)
 
 
 def split_variants(variants: Variants, size: int) -> list[slice]:

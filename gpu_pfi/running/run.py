@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from gpu_pfi.running.progress import Progress
 from gpu_pfi.running.sweep import Sweep
 from gpu_pfi.workers import blocks
 
+Found = TypeVar("Found")
+
 
 def run(
     engine: Engine,
@@ -25,14 +28,23 @@ def run(
     by_row: RowOptions,
     progress: Progress,
 ) -> list[Outcome]:
+    engine.try_all_rows()
+    n_variants = donors.count(engine.used)
+
+    def attempt() -> list[Outcome]:
+        progress.start(n_variants * donors.n_rows)
+        return _run(engine, donors, scorers, by_row, n_variants, progress.advance)
+
+    return within_memory(attempt, engine, n_variants * donors.n_rows)
+
+
+def within_memory(attempt: Callable[[], Found], engine: Engine, n_predictions: int) -> Found:
     """When the device or the model runs out of memory, it starts again with half the batch."""
     while True:
-        n_variants = len(donors.variants(engine.used))
         try:
-            progress.start(n_variants * donors.n_rows)
-            return _run(engine, donors, scorers, by_row, n_variants, progress.advance)
+            return attempt()
         except Exception as error:
-            batch = min(engine.batch, n_variants * donors.n_rows)
+            batch = min(engine.batch, n_predictions)
             if not is_out_of_memory(error) or batch < 2 or engine.whole_rows:
                 raise
         engine.halve(batch)

@@ -79,8 +79,9 @@ class Sweep:
         for at in parts:
             draw = self._donors.draw(self._variants[at])
             predict = self._engine.predictor(self._variants[at], draw.sources, self._donors.exact)
-            for rows in blocks(self._donors.n_rows, self._plan.tile.rows):
-                yield _Task(at, rows, draw, predict)
+            n_rows, size = self._donors.n_rows, self._plan.tile.rows
+            for start in range(0, n_rows, size):  # a list of very many would itself take memory
+                yield _Task(at, slice(start, min(start + size, n_rows)), draw, predict)
 
     def _predict(self, task: _Task) -> tuple[slice, slice, dict[int, Array]]:
         at, rows, draw, predict = task
