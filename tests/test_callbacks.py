@@ -5,6 +5,7 @@ import importlib
 import pickle
 import random
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -61,6 +62,40 @@ def test_each_step_equals_a_plain_call_on_the_model_so_far(name, device):
     for step, result in seen:
         assert result.engine == "forest"
         assert_same(result, gpu_pfi.permutation_importance(train(name, step, []), X, Y, **OPTIONS))
+
+
+@pytest.mark.parametrize("engine", ["forest", "stacked"])
+@pytest.mark.parametrize("source", ["estimator", "DMatrix", "argument"])
+def test_xgboost_reads_the_trainings_marker_of_missing_values(source, engine, device):
+    xgboost, Callback = library("xgboost")
+    gaps = np.where(X > 0.5, np.float32(np.nan), X)
+    marked = np.nan_to_num(gaps, nan=-999)
+    given = {"missing": -999} if source == "argument" else {}
+    callback = Callback(marked, Y, every=3, engine=engine, device=device, **given, **OPTIONS)
+    if source == "estimator":
+        model = xgboost.XGBRegressor(n_estimators=3, missing=-999, callbacks=[callback])
+        booster = model.fit(marked, Y).get_booster()
+    else:
+        data = xgboost.DMatrix(gaps, Y) if given else xgboost.DMatrix(marked, Y, missing=-999)
+        booster = xgboost.train({}, data, 3, callbacks=[callback])
+    assert_same(callback.history[3], gpu_pfi.permutation_importance(booster, gaps, Y, **OPTIONS))
+
+
+def test_xgboost_asks_for_the_marker_where_it_cannot_see_it():
+    _, Callback = library("xgboost")
+    with pytest.raises(TypeError, match="Pass missing="):
+        Callback(X, Y, every=1).before_training(train("xgboost", 1, []))
+    with pytest.raises(ValueError, match="missing"):
+        Callback(X, Y, every=1, missing="?")
+
+
+@pytest.mark.parametrize("absent", ["xgboost", "lightgbm", "lightning"])
+def test_an_absent_library_gives_its_install_command(absent, monkeypatch):
+    for module in [absent, "torch"]:
+        monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, f"gpu_pfi.integrations.{absent}", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=f'pip install "{absent}"'):
+        importlib.import_module(f"gpu_pfi.integrations.{absent}")
 
 
 def test_several_metrics_are_keyed_by_step_and_metric(name):

@@ -10,8 +10,9 @@ import numpy as np
 from gpu_pfi.arrays import HostArray
 from gpu_pfi.comparing import side_by_side
 from gpu_pfi.devices import Device, Gpu
-from gpu_pfi.evaluator import Evaluator
-from gpu_pfi.metrics.selection import is_several
+from gpu_pfi.engines.choice import Reading
+from gpu_pfi.evaluation import Evaluation
+from gpu_pfi.evaluation.reporting import as_asked
 from gpu_pfi.options import Keywords, checked_seed, is_whole, require
 from gpu_pfi.results import Comparison, Result
 
@@ -45,7 +46,7 @@ class Recorder:
             options["memory_limit"] = MEMORY_LIMIT
         options.setdefault("progress", False)
         self._X, self._y, self._options = X, y, options
-        self._metric = self._evaluator.options.metric
+        self._metric = self._evaluation.options.metric
         self._results: dict[int, dict[Hashable, Result]] = {}
         self._step, self._checked = 0, False
 
@@ -55,11 +56,11 @@ class Recorder:
         return side_by_side(self._results, self._metric, "step")
 
     @cached_property
-    def _evaluator(self) -> Evaluator:
-        return Evaluator(self._X, self._y, **self._options)
+    def _evaluation(self) -> Evaluation:
+        return Evaluation.of(self._X, self._y, **self._options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_evaluator"}
+        return {name: value for name, value in vars(self).items() if name != "_evaluation"}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Each clone of an estimator gets a history of its own, and shares the data."""
@@ -83,20 +84,21 @@ class Recorder:
         if due:
             self._results[step] = results
             if self.on_result is not None:
-                several = is_several(self._metric)
-                first = next(iter(results.values()))
-                self.on_result(step, Comparison(results, by="metric") if several else first)
+                self.on_result(step, as_asked(results, self._metric))
 
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
         """Call `work` on the model in such a way that its training cannot notice."""
         raise NotImplementedError
 
+    def _read(self, model: Any) -> Reading:
+        return self._evaluation.read(model)
+
     def _check(self, model: Any) -> None:
         """A model that does not suit the data or the metric stops the fit at its first step."""
-        self._evaluator.bind_metrics(self._evaluator.read(model).model, Device())
+        self._evaluation.bind_metrics(self._read(model).model, Device())
 
     def _evaluate(self, model: Any) -> dict[Hashable, Result]:
-        results = self._evaluator.evaluate(self._evaluator.read(model))
+        results = self._evaluation.evaluate(self._read(model))
         if index := next(iter(results.values())).device.partition(":")[2]:
             gpu = Gpu(int(index))
             with gpu.active():
@@ -105,7 +107,7 @@ class Recorder:
 
     def _labels_of(self, n_classes: int, classes: HostArray | None) -> HostArray:
         """What y calls the classes that a Booster numbers."""
-        labels = self._evaluator.data.observed.labels() if classes is None else classes
+        labels = self._evaluation.data.observed.labels() if classes is None else classes
         if len(labels) != n_classes:
             raise ValueError(
                 f"The model has {n_classes} classes, but {'y' if classes is None else 'classes'} "

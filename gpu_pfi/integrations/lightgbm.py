@@ -3,13 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
-import lightgbm
 import numpy as np
 import psutil
 
+from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
 from gpu_pfi.models import adapt
 from gpu_pfi.options import Keywords
+
+with installed_by("lightgbm"):
+    import lightgbm
 
 # LightGBM's names for one parameter each, the main name first.
 _THREADS = "num_threads", "num_thread", "nthread", "nthreads", "n_jobs"

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
-import torch
-from lightning.pytorch import Callback, strategies
-from lightning.pytorch.utilities.seed import isolate_rng
-
+from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder
 from gpu_pfi.models import Predictor
 from gpu_pfi.models.adapters.functions import Returns
 from gpu_pfi.options import Keywords, require
+
+with installed_by("lightning"):
+    import torch
+    from lightning.pytorch import Callback, strategies
+    from lightning.pytorch.utilities.seed import isolate_rng
 
 _SHARDED = strategies.FSDPStrategy, strategies.ModelParallelStrategy
 

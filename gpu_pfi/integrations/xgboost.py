@@ -1,14 +1,25 @@
 """Importance during XGBoost's training."""
 
+import inspect
+import math
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from numbers import Real
 from typing import Any, Unpack
 
-import xgboost
-
+from gpu_pfi.engines.choice import Reading
+from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
-from gpu_pfi.models import Model, adapt
-from gpu_pfi.options import Keywords
+from gpu_pfi.models import Model
+from gpu_pfi.models.adapters.xgboost import XGBoostModel
+from gpu_pfi.models.forms import Forest
+from gpu_pfi.models.readers.xgboost import with_missing
+from gpu_pfi.options import Keywords, require
+from gpu_pfi.warning import for_this_caller
+
+with installed_by("xgboost"):
+    import xgboost
 
 
 class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: ignore[misc]
@@ -20,13 +31,16 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
     Parameters
     ----------
     X, y
-        The rows to score. Missing values must be NaN: a callback is not told of `missing=`.
+        The rows to score.
     every
         How many rounds lie between results.
     on_result
         Called with `(step, result)`.
     classes
         The labels in y of classes 0, 1, ... By default those numbers, or else y's sorted values.
+    missing
+        The number that marks a missing value in X, beside NaN. By default the `missing` of the
+        estimator or DMatrix that is trained. A DMatrix that was sliced or loaded has forgotten it.
     **options
         Those of `permutation_importance`. `memory_limit` is 512 MiB unless given.
 
@@ -45,14 +59,18 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         every: int,
         on_result: OnResult | None = None,
         classes: Any = None,
+        missing: float | None = None,
         **options: Unpack[Keywords],
     ) -> None:
+        require(isinstance(missing, Real | None), "missing", missing, "a number or None")
         super().__init__(X, y, every=every, on_result=on_result, **options)
         self._classes = checked_classes(classes)
+        self.missing = missing
 
     def before_training(self, model: Any) -> Any:
         if not isinstance(model, xgboost.Booster):
             raise TypeError("ImportanceCallback follows one model. Use xgboost.train, not cv.")
+        self._marker = float(_trained_missing() if self.missing is None else self.missing)
         self._begin(model.num_boosted_rounds())
         return model
 
@@ -70,13 +88,30 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
         # XGBoost keeps its random generator and its link to the other ranks in the thread. In the
         # training's own, copying a Booster would reseed the one, and a DMatrix wait on the other.
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1, initializer=for_this_caller()) as thread:
             return thread.submit(lambda: work(self._labelled(model))).result()
 
+    def _read(self, model: Any) -> Reading:
+        reading = super()._read(model)
+        if not math.isnan(self._marker) and isinstance(reading.form, Forest):
+            reading.form = with_missing(reading.form, self._marker)
+        return reading
+
     def _labelled(self, booster: Any) -> Model:
-        model = adapt(booster)
+        model = XGBoostModel(booster, self._marker)
         if model.classes is not None:
-            labels = self._evaluator.data.observed.labels().tolist()
+            labels = self._evaluation.data.observed.labels().tolist()
             if self._classes is not None or not set(labels) <= set(model.classes.tolist()):
                 model.classes = self._labels_of(len(model.classes), self._classes)
         return model
+
+
+def _trained_missing() -> Any:
+    """A Booster does not keep it and a callback is not told, so it is read from the caller."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") == "xgboost.training" and "dtrain" in frame.f_locals:
+            return frame.f_locals["dtrain"].missing
+    raise TypeError(
+        "Outside xgboost.train, ImportanceCallback cannot see which value marks missing data. "
+        "Pass missing=numpy.nan, or the DMatrix's own `missing`."
+    )

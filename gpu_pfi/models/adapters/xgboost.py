@@ -56,7 +56,8 @@ class XGBoostModel(Model):
 
     rowwise = True
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, missing: float = np.nan) -> None:
+        """`missing` is for a Booster, which unlike a wrapper has none of its own."""
         self.original = model
         wrapped = is_instance(model, "xgboost", "XGBModel")
         booster = model.get_booster() if wrapped else model
@@ -67,7 +68,7 @@ class XGBoostModel(Model):
         with_cuda = sys.modules["xgboost"].build_info()["USE_CUDA"]
         self.gpu = "able" if with_cuda and self._in_place else "never"
 
-        self._missing = model.missing if wrapped else np.nan
+        self._missing = model.missing if wrapped else missing
         self._feature_types = model.feature_types if wrapped else None
         stopped_early = wrapped and self._in_place and hasattr(booster, "best_iteration")
         self._rounds = (0, booster.best_iteration + 1 if stopped_early else 0)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -82,6 +82,12 @@ class _XGBoostEncoding(Encoding):
         if None in codes or not codes:
             raise Unsupported("X has a category that the model was not fitted on")
         return column.recoded(codes)
+
+
+def with_missing(forest: Forest, missing: float) -> Forest:
+    """A Booster's form for data that marks its missing values with a number."""
+    assert isinstance(forest.encode, _XGBoostEncoding)
+    return replace(forest, encode=replace(forest.encode, missing=np.float32(missing)))
 
 
 def _read_booster(booster: Any) -> Forest:
