@@ -1,6 +1,7 @@
 """Recognising foreign objects and arrays without importing their libraries."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,9 +29,28 @@ def namespace(array: object) -> Any:
 
 
 def to_host(array: Array) -> HostArray:
-    return np.asarray(array.get() if on_gpu(array) else array)
+    if not on_gpu(array):
+        return np.asarray(array)
+    with at_home(array):
+        return np.asarray(array.get())
 
 
-def beside(array: Array, other: object) -> Array:
-    """`array`, moved if need be to the side, host or GPU, that `other` is on."""
-    return namespace(other).asarray(array) if on_gpu(other) else to_host(array)
+def at_home(array: Array) -> AbstractContextManager[object]:
+    """Makes the array's GPU the current one, which is where CuPy computes."""
+    return array.device if on_gpu(array) else nullcontext()
+
+
+def to_current_gpu(array: Array) -> Array:
+    cupy = sys.modules["cupy"]
+    if on_gpu(array) and array.device.id != cupy.cuda.Device().id:
+        # CuPy's direct copy does not wait for the work that is queued on the other GPU.
+        array = to_host(array)
+    return cupy.asarray(array)
+
+
+def beside(array: Array, other: Array) -> Array:
+    """`array`, moved if need be to where `other` is: the host or one of the GPUs."""
+    if not on_gpu(other):
+        return to_host(array)
+    with at_home(other):
+        return to_current_gpu(array)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, to_host
+from gpu_pfi.arrays import Array, to_current_gpu, to_host
 from gpu_pfi_kernels.kernel import Kernel
 
 _IDLE_STREAMS: defaultdict[int, list[Any]] = defaultdict(list)
@@ -119,7 +119,7 @@ class Gpu(Device):
         return cupy
 
     def put(self, array: Array, dtype: Any = None) -> Array:
-        return self.xp.ascontiguousarray(self.xp.asarray(array), dtype)
+        return self.xp.ascontiguousarray(to_current_gpu(array), dtype)
 
     def lanes(self, kernel: Kernel) -> int:
         return kernel.lanes
@@ -173,19 +173,26 @@ class Gpu(Device):
 
     def free_memory(self) -> int:
         free, _ = self.xp.cuda.Device(self.index).mem_info
-        return int(free + self.xp.get_default_memory_pool().free_bytes())
+        pool = self.xp.get_default_memory_pool()
+        free += pool.free_bytes()
+        if limit := pool.get_limit():
+            free = min(free, limit - pool.used_bytes())
+        return int(free)
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        # cuDF and cuML ignore CuPy's current stream, but keep in order with the default one.
         with self.xp.cuda.Device(self.index):
-            yield
+            self.wait()  # the user's own stream may still be writing the data
+            with self.xp.cuda.Stream.null:
+                yield
 
     @contextmanager
     def side_by_side(self) -> Iterator[None]:
         # A stream for each task lets its copies overlap another's kernels. Streams are reused, as
         # CuPy keeps freed memory for the stream that it was used on.
         idle = _IDLE_STREAMS[self.index]
-        with self.active():
+        with self.xp.cuda.Device(self.index):
             try:
                 stream = idle.pop()
             except IndexError:

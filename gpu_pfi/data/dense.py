@@ -11,7 +11,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, beside, is_instance, namespace, on_gpu, to_host
+from gpu_pfi.arrays import (
+    Array,
+    HostArray,
+    at_home,
+    beside,
+    is_instance,
+    namespace,
+    on_gpu,
+    to_current_gpu,
+    to_host,
+)
 from gpu_pfi.data.base import Rows, Stack, Swap, Table
 from gpu_pfi.data.vectors import as_array, tensor_view
 
@@ -99,16 +109,18 @@ class DenseTable(Table):
         self.gpu_index = values.device.id if on_gpu(values) else None
 
     def view(self, rows: Rows) -> Any:
-        return self._decoded(self._rows(rows))
+        with at_home(self._values):
+            return self._decoded(self._rows(rows))
 
     def stack(self, rows: Rows, copies: int = 1) -> Stack:
         part = self._rows(rows)
         xp = namespace(part)
-        if copies == 1 and not isinstance(rows, slice):
-            buffer = xp.ascontiguousarray(part)
-        else:
-            buffer = xp.empty((copies * len(part), *part.shape[1:]), part.dtype)
-            _repeat(part, buffer.reshape(copies, *part.shape))
+        with at_home(part):
+            if copies == 1 and not isinstance(rows, slice):
+                buffer = xp.ascontiguousarray(part)
+            else:
+                buffer = xp.empty((copies * len(part), *part.shape[1:]), part.dtype)
+                _repeat(part, buffer.reshape(copies, *part.shape))
         return BufferStack(detached(buffer), self._gather, self._wrap)
 
     def same(self, first: Any, second: Any) -> bool:
@@ -116,14 +128,16 @@ class DenseTable(Table):
 
     def codes(self, columns: HostArray, rows: slice) -> Array:
         part = self._values[rows]
-        return joint_codes(
-            value_codes(self._decoded(part[(slice(None), *step, column)]))
-            for column in columns.tolist()
-            for step in np.ndindex(part.shape[1:-1])
-        )
+        with at_home(part):
+            return joint_codes(
+                value_codes(self._decoded(part[(slice(None), *step, column)]))
+                for column in columns.tolist()
+                for step in np.ndindex(part.shape[1:-1])
+            )
 
     def column(self, position: int) -> Array:
-        values = self._decoded(self._values[..., position])
+        with at_home(self._values):
+            values = self._decoded(self._values[..., position])
         return values.astype(object) if values.dtype.kind in "UST" else values
 
     def take(self, rows: Rows) -> Table:
@@ -132,7 +146,8 @@ class DenseTable(Table):
     def drop(self, position: int) -> Table:
         kept = np.delete(np.arange(len(self.names)), position)
         names = [self.names[column] for column in kept.tolist()] if self.named else None
-        return type(self)(self._values[..., _as_index(kept, self._values)], self._wrap, names)
+        with at_home(self._values):
+            return type(self)(self._values[..., _as_index(kept, self._values)], self._wrap, names)
 
     def on_host(self) -> Table:
         return self if self.gpu_index is None else self._holding(to_host(self._values))
@@ -145,7 +160,7 @@ class DenseTable(Table):
         if self.gpu_index == cupy.cuda.Device().id:
             return self
         if self.gpu_index is not None:
-            return self._holding(self._values.copy())  # CuPy copies to the current GPU.
+            return self._holding(to_current_gpu(self._values))
         values = cupy.asarray(self._decoded(self._values))
         return DenseTable(values, names=self.names if self.named else None)
 
@@ -154,7 +169,8 @@ class DenseTable(Table):
 
     def _rows(self, rows: Rows) -> Array:
         # Indexing, unlike `numpy.take`, does not first copy an array that is not contiguous.
-        return self._values[rows if isinstance(rows, slice) else beside(rows, self._values)]
+        with at_home(self._values):
+            return self._values[rows if isinstance(rows, slice) else beside(rows, self._values)]
 
     def _gather(self, columns: Columns, donors: Array) -> Array:
         if isinstance(columns, slice):
@@ -192,6 +208,11 @@ class BufferStack(Stack):
 
     @contextmanager
     def swapped(self, swaps: Sequence[Swap]) -> Iterator[Any]:
+        with at_home(self._buffer):  # The model computes there too.
+            self._swap(swaps)
+            yield self._wrap(self._buffer)
+
+    def _swap(self, swaps: Sequence[Swap]) -> None:
         buffer = self._buffer
         wanted = {(swap.at.indices(len(buffer)), *swap.columns.tolist()): swap for swap in swaps}
         # Restoring waits until now, since the next repeat often overwrites the very same places.
@@ -204,7 +225,6 @@ class BufferStack(Stack):
                 self._displaced[place] = swap.at, columns, buffer[swap.at, ..., columns].copy()
             at, columns, _ = self._displaced[place]
             buffer[at, ..., columns] = self._gather(columns, beside(swap.donors, buffer))
-        yield self._wrap(buffer)
 
 
 def _repeat(part: Array, copies: Array) -> None:

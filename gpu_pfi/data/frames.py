@@ -289,7 +289,24 @@ class _CudfTable(_IndexedTable):
         return bool(first.nans_to_nulls().equals(second.nans_to_nulls()))
 
     def on_host(self) -> Table:
-        return frame_table(self._frame.to_pandas(), self._lone)
+        with sys.modules["cupy"].cuda.Device(self.gpu_index):
+            return frame_table(self._frame.to_pandas(), self._lone)
+
+    def on_gpu(self) -> Table:
+        self._require_own_gpu()
+        return super().on_gpu()
+
+    def _tiled(self, rows: Rows, copies: int) -> Array:
+        self._require_own_gpu()
+        return super()._tiled(rows, copies)
+
+    def _require_own_gpu(self) -> None:
+        if (current := sys.modules["cupy"].cuda.Device().id) != self.gpu_index:
+            raise ValueError(
+                f"X is a cuDF frame on cuda:{self.gpu_index}, which cuDF cannot read from "
+                f'cuda:{current}. Keep the model and device on "cuda:{self.gpu_index}", or pass '
+                "X.to_cupy() or X.to_pandas()."
+            )
 
     def _copy(self, positions: Array, copies: int) -> Any:
         base = self._frame.take(positions)

@@ -15,8 +15,8 @@ _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
 def as_vector(values: Any, argument: str) -> Array:
     """Targets, weights or labels as an array of one or two dimensions, as given.
 
-    Numbers on the GPU stay there. Missing entries are NaN among numbers and None among objects.
-    The result may share the caller's memory, so it is for reading only.
+    Numbers on the current GPU stay there. Missing entries are NaN among numbers and None among
+    objects. The result may share the caller's memory, so it is for reading only.
     """
     refuse_lazy(values, argument)
     if is_frame(values):
@@ -36,6 +36,8 @@ def as_vector(values: Any, argument: str) -> Array:
             f"{argument} must have one entry or one row for each row of X, "
             f"but its shape is {array.shape}."
         )
+    if on_gpu(array) and array.device.id != namespace(array).cuda.Device().id:
+        return to_host(array)  # CuPy computes on the current GPU alone.
     return array
 
 

@@ -72,6 +72,9 @@ class Stream(contextlib.nullcontext):
         pass
 
 
+Stream.null = Stream()
+
+
 class ndarray:
     device = Device()
     __hash__ = None
@@ -148,7 +151,7 @@ def empty_like(array, dtype=None):
 
 
 def get_default_memory_pool():
-    return SimpleNamespace(free_bytes=lambda: 0)
+    return SimpleNamespace(free_bytes=lambda: 0, get_limit=lambda: 0)
 
 
 cuda = SimpleNamespace(

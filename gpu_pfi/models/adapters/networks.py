@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray, is_instance, on_gpu
+from gpu_pfi.arrays import HostArray, at_home, is_instance, on_gpu
 from gpu_pfi.models.adapters.functions import Function, Returns
 from gpu_pfi.models.adapters.outputs import as_array, is_on_gpu
 
@@ -93,7 +93,8 @@ def _as_tensor(X: Any) -> Any:
     array = as_array(X)
     if on_gpu(array):
         # DLPack makes torch's stream wait for CuPy's, and has no negative strides.
-        return torch.from_dlpack(sys.modules["cupy"].ascontiguousarray(array))
+        with at_home(array):
+            return torch.from_dlpack(sys.modules["cupy"].ascontiguousarray(array))
     if array.dtype.kind not in "biuf":
         try:
             array = array.astype(np.float64)  # a frame of mixed or nullable numbers

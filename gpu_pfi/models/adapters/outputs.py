@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, is_instance, namespace, on_gpu, to_host
+from gpu_pfi.arrays import Array, HostArray, is_instance, namespace, on_gpu, to_current_gpu, to_host
 from gpu_pfi.errors import NoClass
 from gpu_pfi.models import links
 
@@ -68,6 +68,8 @@ def as_columns(returned: Any, n_rows: int) -> Array:
             f"not an array with {wanted}. Pass a function that returns only the predictions."
         )
     array = as_array(returned)
+    if on_gpu(array):  # the model may live on another GPU
+        array = to_current_gpu(array)
     if n_rows == 1 and array.ndim < 2:  # squeezed
         return array.reshape(1, -1)
     if array.ndim == 0 or len(array) != n_rows or sum(size != 1 for size in array.shape[1:]) > 1:

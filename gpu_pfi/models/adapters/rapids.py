@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.arrays import is_instance, to_current_gpu
 from gpu_pfi.models.adapters.estimators import Estimator
 from gpu_pfi.models.adapters.functions import Function
 from gpu_pfi.models.adapters.outputs import as_array, is_on_gpu
@@ -20,9 +20,13 @@ class CumlEstimator(Estimator):
         self.gpu = "able" if self.feature_names is None else "as given"
 
     def _call(self, X: Any, output: Output) -> Any:
-        if is_on_gpu(X):
-            sys.modules["cupy"].cuda.get_current_stream().synchronize()
-        return super()._call(X, output)
+        if not is_on_gpu(X):
+            return super()._call(X, output)
+        cuda = sys.modules["cupy"].cuda
+        cuda.get_current_stream().synchronize()
+        predictions = super()._call(X, output)
+        cuda.Stream.ptds.synchronize()  # cuML leaves its last steps queued on this stream
+        return predictions
 
 
 class NvForest(Function):
@@ -52,6 +56,6 @@ class NvForest(Function):
 
         with cupy.cuda.Device(self.gpu_index):
             # nvForest would make this conversion on CuPy's stream and not wait for it.
-            X = cupy.asarray(X, dtype=self.original.forest.get_dtype(), order="C")
+            X = cupy.asarray(to_current_gpu(X), dtype=self.original.forest.get_dtype(), order="C")
             cupy.cuda.get_current_stream().synchronize()
             return super()._call(X)

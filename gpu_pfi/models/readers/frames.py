@@ -58,7 +58,9 @@ def _pandas_column(series: Any) -> Column:
         return Column(series.array.codes, dtype.categories.tolist())
     if dtype.kind in "biuf" and not is_instance(dtype, "pandas", "SparseDtype"):
         return Column(series.to_numpy(np.float64, na_value=np.nan))
-    if dtype.name in ("object", "str", "string"):
+    if dtype.name == "object":
+        return text_column(series.to_numpy())
+    if dtype.name in ("str", "string"):
         return text_column(series.array)
     raise _unknown_dtype(dtype)
 
@@ -71,7 +73,7 @@ def _cudf_column(series: Any) -> Column:
         raise _unknown_dtype(series.dtype)
     if series.has_nulls:
         return Column(series.astype(np.float64).to_cupy(na_value=np.nan))
-    return Column(series.to_cupy())
+    return Column(series.values)  # `to_cupy` fails on pandas' nullable dtypes
 
 
 def _polars_column(series: Any) -> Column:
