@@ -1,4 +1,4 @@
-# Every target but test-gpu installs what it needs into $(VENV).
+# Every target but those for a GPU installs what it needs into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 # More extras to install, such as: make demo EXTRAS=cuda13
@@ -9,7 +9,7 @@ comma := ,
 more := $(if $(EXTRAS),$(comma)$(EXTRAS))
 bin := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu
+.PHONY: demo test lint test-gpu measure-gpu
 
 demo: $(VENV)/installed-demo$(more)
 	$(bin)/python examples/demo.py
@@ -27,6 +27,10 @@ lint: $(VENV)/installed-dev$(more)
 test-gpu:
 	$(PYTHON) -c "import cupy; cupy.arange(2).sum().get()"
 	PYTHONPATH=.:kernels $(PYTHON) -m pytest -n $(WORKERS) -m gpu
+
+measure-gpu: test-gpu
+	mkdir -p output
+	PYTHONPATH=.:kernels $(PYTHON) -m benchmarks.gpu --seconds 240 --output output/gpu.md
 
 $(bin)/python:
 	$(PYTHON) -m venv $(VENV)

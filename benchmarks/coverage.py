@@ -120,6 +120,7 @@ def coverage(
                 n_jobs=1,
             )
             for metric, result in results.items():
+                assert result.interval is not None
                 lower, upper = result.interval.T
                 hits[metric, n_repeats] += (lower <= truth[metric]) & (truth[metric] <= upper)
     return ((metric, n_repeats, count / trials) for (metric, n_repeats), count in hits.items())

@@ -208,6 +208,11 @@ class Gpu(Device):
         self.xp.cuda.get_current_stream().synchronize()
 
 
+def holding(gpu_index: int | None) -> Device:
+    """The device that some data is on."""
+    return Device() if gpu_index is None else Gpu(gpu_index)
+
+
 class Workspace(threading.local):
     """Buffers that each thread reuses from tile to tile: fresh pages cost more than their use."""
 

@@ -1,6 +1,7 @@
 """What the stages raise and warn, beyond Python's own errors."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -20,8 +21,8 @@ class NoClass(ValueError):
 
 def is_out_of_memory(error: Exception) -> bool:
     # torch and XGBoost raise their own kinds of error, which only the message tells apart.
-    phrases = "out of memory", "bad_alloc", "can't allocate memory", "memory allocation error"
-    return isinstance(error, MemoryError) or any(p in str(error).lower() for p in phrases)
+    said = "out.of.memory|bad_alloc|alloc_failed|can't allocate memory|memory allocation error"
+    return isinstance(error, MemoryError) or bool(re.search(said, str(error), re.IGNORECASE))
 
 
 def nearest_names(name: object, known: Iterable[object]) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from gpu_pfi.arrays import Array, HostArray
 from gpu_pfi.conditional import find_strata
 from gpu_pfi.data import Table, as_table
-from gpu_pfi.devices import Device, Gpu
+from gpu_pfi.devices import Device, Gpu, holding
 from gpu_pfi.donors import Donors, GivenDonors, SharedDonors, Shuffles, WithinStrata, sample_rows
 from gpu_pfi.features import Columns, resolve_features
 from gpu_pfi.models import Model
@@ -48,13 +48,15 @@ def check_enough_rows(n_rows: int) -> None:
 
 
 def prepare(X: Any, y: Any, options: Options, given_donors: HostArray | None = None) -> "Prepared":
-    table, y = take_out_target(X, y)
-    check_enough_rows(table.n_rows)
-    observed = Observed.checked(y, options.sample_weight, table.n_rows)
-    names, groups = resolve_features(options.features, table)
-    rows = sampled_rows(table.n_rows, options)
-    if rows is not None:
-        table, observed = table.take(rows), observed.take(rows)
+    given = as_table(X)
+    with holding(given.gpu_index).active():
+        table, y = take_out_target(given, y)
+        check_enough_rows(table.n_rows)
+        observed = Observed.checked(y, options.sample_weight, table.n_rows)
+        names, groups = resolve_features(options.features, table)
+        rows = sampled_rows(table.n_rows, options)
+        if rows is not None:
+            table, observed = table.take(rows), observed.take(rows)
     return Prepared(options, table, observed, names, groups, table.n_rows, rows, given_donors)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
-from gpu_pfi.devices import Device
+from gpu_pfi.devices import Device, holding
 from gpu_pfi.engines.choice import Reading
 from gpu_pfi.evaluation import placing
 from gpu_pfi.evaluation.fallback import allow_stacked, on_fastest
@@ -53,7 +53,8 @@ class Evaluation:
             with self.data.table_for(adapted).stack(slice(0, 8)).swapped([]) as rows:
                 return rows
 
-        settled = adapted.settle(needs if all(definitions) else None, self.data.labels, sample)
+        with holding(table.gpu_index).active():
+            settled = adapted.settle(needs if all(definitions) else None, self.data.labels, sample)
         return Reading(settled, table.names)
 
     def bind_metrics(self, model: Model, device: Device) -> list[Scorer]:
@@ -84,8 +85,7 @@ class Evaluation:
                 enough = 3 * (limit + shortage.args[0])
                 raise ValueError(
                     f"memory_limit={limit:,} bytes is too small for one block of this job. Pass "
-                    f"about {enough:,}, or fewer rows "
-                    "with n_samples."
+                    f"about {enough:,}, or fewer rows with n_samples."
                 ) from None
         return {key: found[scorer] for key, scorer in zip(self.keys, scorers, strict=True)}
 

@@ -2,14 +2,17 @@
 
 from typing import Any, Unpack, overload
 
-from distributed import Client, get_client
-
 from gpu_pfi.evaluation.reporting import as_asked
 from gpu_pfi.evaluator import OneMetric, SeveralMetrics
-from gpu_pfi.integrations.dask.client import evaluate
-from gpu_pfi.integrations.dask.tasks import Tasks
+from gpu_pfi.integrations import installed_by
 from gpu_pfi.options import BesideMetric, Keywords
 from gpu_pfi.results import Comparison, Result
+
+with installed_by("dask[array,dataframe,distributed]"):
+    from distributed import Client, get_client
+
+    from gpu_pfi.integrations.dask.client import evaluate
+    from gpu_pfi.integrations.dask.tasks import Tasks
 
 __all__ = ["permutation_importance"]
 
