@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,8 @@ def test_200_calls_leave_memory_flat(engine, device):
         for call in range(calls):
             evaluator(models[call % 2])
         gc.collect()
+        # Python's cache of attributes keeps names that compiled code has looked up.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         pool = Gpu(0).xp.get_default_memory_pool().used_bytes() if device == "cuda" else 0
         return tracemalloc.get_traced_memory()[0] + pool
 
