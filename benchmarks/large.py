@@ -53,7 +53,8 @@ def main() -> int:
     wide = JOBS["boosted"].scaled(rows=0.2, features=200, trees=0.1).prepare()
     measure(report, "boosted, 30 trees", wide)
     growth = seconds[1] / seconds[0]
-    report.write(f"\nTen times the rows take {times(growth)} the time; {goal('12x', growth <= 12)}.")
+    limit = goal("12x", growth <= 12)
+    report.write(f"\nTen times the rows take {times(growth)} the time. The limit is {limit}.")
     report.write(MEMORY_NOTE)
     return report.failed
 

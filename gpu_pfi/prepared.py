@@ -78,6 +78,7 @@ class Prepared:
     """(repeats, rows): another library's shuffles, in place of those of the seed."""
 
     def __post_init__(self) -> None:
+        self.kernels_used: set[str] = set()
         self._kept: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_pfi.arrays import Array, HostArray, beside, namespace, on_gpu, to_host
 from gpu_pfi.data import as_vector
-from gpu_pfi.devices import Device
+from gpu_pfi.devices import Device, Gpu
 
 
 class Unscorable(ValueError):
@@ -117,6 +117,9 @@ class Targets:
     """What a model's predictions are scored against, on the device."""
 
     def __init__(self, observed: Observed, classes: HostArray | None, device: Device) -> None:
+        if on_gpu(observed.y) and device != Gpu(observed.y.device.id):
+            weights = None if observed.weights is None else to_host(observed.weights)
+            observed = Observed(to_host(observed.y), weights)
         self.observed, self.device = observed, device
         self.n_rows, self.n_targets = observed.y.shape
         self.weights = device.put(np.empty(0) if observed.weights is None else observed.weights)

@@ -77,3 +77,13 @@ def test_a_booster_refuses_labels_that_are_not_its_class_numbers():
     booster = lightgbm.train({"objective": "binary", "verbose": -1}, lightgbm.Dataset(X, y), 2)
     with pytest.raises(ValueError, match="only as the numbers 0 to 1"):
         gpu_pfi.permutation_importance(booster, X, y, metric="accuracy")
+
+
+def test_a_huge_value_in_any_row_leaves_a_linear_classifier_right():
+    X = np.random.default_rng(0).normal(size=(2000, 3))
+    y = X.sum(axis=1) > 0
+    model = LogisticRegression().fit(X, y)
+    X[101, 0] = 1e18  # between the rows of any sample
+    result = gpu_pfi.permutation_importance(model, X, y, metric="brier", n_repeats=3, seed=0)
+    expected = reference.loop(lambda rows: reference.model_score(model, rows, y, "brier"), X)
+    reference.assert_matches(result, expected, 1e-12)

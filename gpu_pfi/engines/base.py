@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -43,6 +43,9 @@ class Job:
     owed: int = 0
     """How much of `memory` is beyond the limit. It is lent for building the engine, after which
     an error can say what the whole job needs."""
+
+    kernels_used: set[str] = field(default_factory=set)
+    """By earlier jobs on the same data. An engine adds its own."""
 
 
 class Tile(NamedTuple):
@@ -130,23 +133,23 @@ def spread(n_rows: int, count: int) -> HostArray:
     return np.linspace(0, n_rows - 1, min(count, n_rows)).astype(np.int64)
 
 
-def agree(first: HostArray, second: HostArray, precision: Any = None) -> bool:
+def agree(first: Array, second: Array, precision: Any = None) -> bool:
     """Whether two predictions of the same rows differ by no more than a model's rounding."""
     if first.shape != second.shape or first.dtype.kind != "f":
-        return bool(np.array_equal(first, second))
+        return bool(namespace(first).array_equal(first, second))
     epsilon = max(np.finfo(kind).eps for kind in (first.dtype, second.dtype, precision or float))
     with np.errstate(invalid="ignore"):
-        errors = np.abs(first - second)
+        errors = abs(first - second)
         return bool((errors <= epsilon**0.55 * _reach(first) + 256 * epsilon * abs(first)).all())
 
 
-def _reach(values: HostArray) -> Any:
+def _reach(values: Array) -> Any:
     """How large the terms behind each value may be: rounding grows with the terms of a sum, which
     may be far larger than its result. A few huge values must not excuse errors in the rest."""
-    lowest, highest = values.min(), values.max()
+    xp, lowest, highest = namespace(values), float(values.min()), float(values.max())
     if lowest >= 0 and highest <= 1:  # probabilities may all be tiny
         return highest - lowest
-    away = np.abs(values - np.sort(values, axis=None)[values.size // 2])
-    apart = np.sort(away[away != 0])
+    away = abs(values - xp.sort(values, axis=None)[values.size // 2])
+    apart = xp.sort(away[away != 0])
     usual = apart[len(apart) // 2] if len(apart) else 0
-    return np.minimum(np.maximum(away, 100 * float(usual)), highest - lowest)
+    return xp.minimum(xp.maximum(away, 100 * float(usual)), highest - lowest)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray, to_host
-from gpu_pfi.data import Table
+from gpu_pfi.arrays import Array, HostArray, beside, namespace, to_host
+from gpu_pfi.data import Rows, Table
 from gpu_pfi.engines.base import Job, Predictions, agree, spread
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.models import Model, Output
@@ -76,8 +76,11 @@ class Caller:
         }
 
     def _sample(self, rows: HostArray, copies: int = 1) -> Predictions:
+        return {output: to_host(made) for output, made in self._predict_rows(rows, copies).items()}
+
+    def _predict_rows(self, rows: Rows, copies: int = 1) -> Predictions:
         with self._table.stack(rows, copies).swapped([]) as X:
-            return {output: to_host(values).copy() for output, values in self._call(X).items()}
+            return {output: values.copy() for output, values in self._call(X).items()}
 
     def _timed(self, rows: HostArray, copies: int = 1) -> Predictions:
         wall, cpu = time.perf_counter(), time.process_time()
@@ -111,23 +114,22 @@ class Caller:
         if not outputs or n_rows <= len(self._rows):
             return
 
-        def keeps_to_itself(block: slice) -> bool:
-            rows = np.arange(block.start, block.stop)
-            whole = self._sample(rows)
-            halves = [self._sample(half) for half in (rows[::2], rows[1::2]) if len(half)]
-            order = np.concatenate([rows[::2], rows[1::2]]) - block.start
-            return all(
-                agree(
-                    np.concatenate([self._expected[output], whole[output][order]]),
-                    np.concatenate([self._expected[output], *(half[output] for half in halves)]),
-                )
-                or not np.isfinite(whole[output]).all()  # the run will say so
-                for output in outputs
-            )
+        def keeps_to_itself(output: Output, whole: Array, *halves: Array) -> bool:
+            xp, expected = namespace(whole), beside(self._expected[output], whole)
+            together = xp.concatenate([expected, whole[::2], whole[1::2]])
+            # The run itself will refuse predictions that are not finite.
+            finite = xp.isfinite(whole).all()
+            return agree(together, xp.concatenate([expected, *halves])) or not finite
+
+        def is_independent(block: slice) -> bool:
+            starts = range(block.start, min(block.start + 2, block.stop))
+            parts = [block, *(slice(start, block.stop, 2) for start in starts)]
+            made = [self._predict_rows(part) for part in parts]
+            return all(keeps_to_itself(output, *(m[output] for m in made)) for output in outputs)
 
         try:
             with self._model.predicting():
-                self.independent = all(map(keeps_to_itself, blocks(n_rows, size)))
+                self.independent = all(map(is_independent, blocks(n_rows, size)))
         except Exception as error:
             if not is_out_of_memory(error) or size < 8:
                 raise

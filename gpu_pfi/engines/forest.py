@@ -87,7 +87,11 @@ class ForestEngine(MarginEngine):
             costs = {name: cost for name, cost in costs.items() if name != "walk"}
         elif self._sizes.max() > 1:
             return "walk"
-        return min(costs, key=costs.__getitem__)
+        # A model that grows in training should not set off the compiler for a small gain.
+        used = self.job.kernels_used
+        best = min(costs, key=lambda name: costs[name] * (1 if name in used else 4))
+        used.add(best)
+        return best
 
     def nanoseconds(self, n_predictions: int) -> float:
         return self.job.table.n_rows * min(self._costs.values()) + 2 * n_predictions

@@ -84,13 +84,24 @@ class LinearEngine(MarginEngine):
             sizes.append((np.abs(to_host(values[at[0]])) @ weights).max(axis=1))
         return np.concatenate(sizes)
 
+    def _has_term_above(self, limit: float) -> bool:
+        weights = np.abs(self._weights).max(axis=1)
+        for _, values in self.encoded.pieces():
+            # One bound for all columns is far quicker, and nearly always enough.
+            if max(float(values.max()), -float(values.min())) * weights.max() > limit:
+                highest = np.maximum(to_host(values.max(axis=0)), -to_host(values.min(axis=0)))
+                if (highest * weights).max() > limit:
+                    return True
+        return False
+
     def _choose_rounder(self) -> float:
         sizes = self._term_sizes()
         sizes = np.sort(sizes[sizes > 0])
         if not len(sizes):
             return 0.0
         usual = sizes[len(sizes) // 2]
-        if sizes[-1] > 2**26 * usual:  # taking such a term out of a sum leaves its rounding behind
+        # Taking such a term out of a sum would leave its rounding behind.
+        if self._has_term_above(2**26 * usual):
             raise Unsupported("a few values of X dwarf the others")
         # Sums are exact up to 256 times this, and merely accurate beyond.
         return 1.5 * 2.0 ** (math.ceil(math.log2(min(sizes[-1], 256 * usual))) + 9)

@@ -43,6 +43,7 @@ def make_job(data: Prepared, scorers: Sequence[Scorer], limit: int, held: int) -
         max(free, TO_BUILD_AN_ENGINE),
         data.options.n_jobs,
         owed=max(TO_BUILD_AN_ENGINE - free, 0),
+        kernels_used=data.kernels_used,
     )
 
 
