@@ -26,16 +26,24 @@ def _below(limit: Any, key: Any, counter: Any) -> Any:
 
 
 @portable
-def _feistel(position: Any, key: Any, low_bits: Any, high_size: Any) -> Any:
-    """A keyed bijection of [0, high_size << low_bits)."""
-    low_mask = (np.uint64(1) << low_bits) - np.uint64(1)
-    low, high = position & low_mask, position >> low_bits
-    for step in range(ROUNDS):
-        salt = np.uint64(step) << np.uint64(40)
-        high += _below(high_size, key, low + salt)
-        high = min(high, high - high_size)  # modulo, as the difference wraps when it is negative
-        low = (low + _mix(~key, high + salt)) & low_mask
-    return (high << low_bits) | low
+def _scramble(half: Any, key: Any) -> Any:
+    """MurmurHash3's finaliser. In 32 bits, so that the CPU does eight rows at once."""
+    state = np.uint32(half ^ key)
+    state = np.uint32(np.uint32(state ^ (state >> np.uint32(16))) * np.uint32(0x85EBCA6B))
+    state = np.uint32(np.uint32(state ^ (state >> np.uint32(13))) * np.uint32(0xC2B2AE35))
+    return np.uint32(state ^ (state >> np.uint32(16)))
+
+
+@portable
+def _round(position: Any, keys: Any, low_bits: Any, high_size: Any) -> Any:
+    """A keyed bijection of [0, high_size << low_bits): each half moves by a hash of the other."""
+    low_mask = np.uint32((np.uint64(1) << low_bits) - np.uint64(1))
+    low, high = np.uint32(np.uint32(position) & low_mask), np.uint32(position >> low_bits)
+    step = np.uint64(_scramble(low, np.uint32(keys))) * np.uint64(high_size)
+    high = np.uint32(high + np.uint32(step >> np.uint64(32)))
+    high = min(high, np.uint32(high - high_size))  # modulo, as a negative difference wraps
+    low = np.uint32(np.uint32(low + _scramble(high, np.uint32(keys >> np.uint64(32)))) & low_mask)
+    return (np.uint64(high) << low_bits) | np.uint64(low)
 
 
 @kernel()
@@ -55,13 +63,20 @@ def permute(team: Team, keys: Array, n_rows: int, first_row: int, donors: Array)
     bits = 0
     while (1 << (2 * bits)) < n_rows:
         bits += 1
-    low_bits, high_size = np.uint64(bits), np.uint64(((n_rows - 1) >> bits) + 1)
+    low_bits, high_size = np.uint64(bits), np.uint32(((n_rows - 1) >> bits) + 1)
+    first, step = first_thread(team), all_threads(team)
     for repeat in range(n_repeats):
-        key = keys[repeat]
-        for row in range(first_thread(team), width, all_threads(team)):
-            donor = np.uint64(first_row + row)
-            while True:  # the domain is a little larger than n_rows: follow the cycle back in
-                donor = _feistel(donor, key, low_bits, high_size)
-                if donor < np.uint64(n_rows):
-                    break
-            donors[repeat, row] = donor
+        key, mine = keys[repeat], donors[repeat]
+        for row in range(first, width, step):
+            mine[np.uint64(row)] = first_row + row
+        for number in range(ROUNDS):
+            round_keys = _mix(key, number)
+            for row in range(first, width, step):
+                at = np.uint64(row)
+                mine[at] = _round(np.uint64(mine[at]), round_keys, low_bits, high_size)
+        for row in range(first, width, step):
+            donor = np.uint64(mine[np.uint64(row)])
+            while donor >= np.uint64(n_rows):  # the domain is a little larger: follow the cycle in
+                for number in range(ROUNDS):
+                    donor = _round(donor, _mix(key, number), low_bits, high_size)
+                mine[np.uint64(row)] = donor
