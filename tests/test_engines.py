@@ -1,6 +1,7 @@
 """What every engine promises, on random models and awkward shapes."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,8 @@ from sklearn.tree import DecisionTreeRegressor
 
 import gpu_pfi
 from gpu_pfi.engines.forest import ForestEngine
+from gpu_pfi.evaluation import evaluation
+from gpu_pfi.running import linear_errors
 from tests import reference
 
 ENGINES = ["forest", "linear", "stacked"]
@@ -249,3 +252,25 @@ def test_a_sample_of_all_rows_is_no_sample(n_samples):
     result = run(model, X, y, "cpu", n_samples=n_samples)
     assert result.rows is None
     reference.assert_matches(result, squared_errors(model, X, y), ROUNDING)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-6)])
+def test_squared_errors_summed_at_once_equal_the_loop(
+    dtype, tolerance, weighted, device, monkeypatch
+):
+    monkeypatch.setattr(linear_errors, "VALUES_AT_ONCE", {"cpu": 400, "gpu": 400})
+    monkeypatch.setattr(evaluation, "run", None)  # the general way must not be taken
+    n_rows, rng = 70, np.random.default_rng(0)
+    X = rng.normal(size=(n_rows, 5)).round(1).astype(dtype)
+    y = (X @ rng.normal(size=(5, 2)) + rng.normal(size=(n_rows, 2))).astype(dtype)
+    model, weights = Ridge().fit(X, y), rng.integers(3, size=n_rows) if weighted else None
+    X[:, 3] = 2
+    options = {"features": [4, 3, 0], "sample_weight": weights, "n_repeats": 3, "seed": 0}
+    results = gpu_pfi.permutation_importance(
+        model, X, y, metric=["mse", "rmse", "r2"], device=device, **options
+    )
+    for metric, result in results.items():
+        evaluate = partial(reference.model_score, model, y=y, metric=metric, weights=weights)
+        reference.assert_matches(result, reference.loop(evaluate, X, [[4], [3], [0]]), tolerance)
+        assert not result.importances[1].any()

@@ -119,7 +119,7 @@ def test_fast_engines_serve_many_rows_in_any_memory(engine, model, device):
     options = {"metric": "mae", "n_repeats": "exact", "engine": engine, "device": device}
     few = gpu_pfi.permutation_importance(model, X, y, **options)
     X, y = np.tile(X, (2000, 1)), np.tile(y, 2000)
-    for limit in None, 12_000_000:
+    for limit in None, 16_000_000:
         many = gpu_pfi.permutation_importance(model, X, y, memory_limit=limit, **options)
         reference.assert_matches(many, (few.baseline, few.scores), 1e-9)
 

@@ -24,8 +24,9 @@ class LinearEngine(MarginEngine):
     def __init__(self, job: Job, form: Linear, split: Split | None) -> None:
         super().__init__(job, form, split)
         matters = form.weights.any(axis=1)
-        self._columns = [group[matters[group]] for group in self.groups]
-        self.used = np.flatnonzero([len(columns) for columns in self._columns])
+        self.columns = [group[matters[group]] for group in self.groups]
+        """Each feature's columns in the encoded rows, less those of weight 0."""
+        self.used = np.flatnonzero([len(columns) for columns in self.columns])
         self._weights = form.weights
         encode, row_bytes = self.encoder(np.arange(len(form.weights)))
         few_features = len(form.weights) > 4 * (len(self.used) + 1) * self.n_outputs
@@ -37,12 +38,12 @@ class LinearEngine(MarginEngine):
         self.rounder = 0.0
         if job.outputs != {"value"}:  # ties matter only to classes
             self.rounder = self._choose_rounder()
-        self._starts = np.cumsum([0, *map(len, self._columns)])
+        self._starts = np.cumsum([0, *map(len, self.columns)])
         put = self.device.put
-        self._terms = Terms(
+        self.terms = Terms(
             put(self._weights.T),
             put(form.base),
-            put(np.concatenate(self._columns), np.int32),
+            put(np.concatenate(self.columns), np.int32),
             None,
             0,
         )
@@ -52,8 +53,8 @@ class LinearEngine(MarginEngine):
         part of each margin that each set of columns gives, and sparse rows stay sparse."""
         from scipy import sparse
 
-        member = np.zeros((len(form.weights), len(self._columns)), bool)
-        for feature, columns in enumerate(self._columns):
+        member = np.zeros((len(form.weights), len(self.columns)), bool)
+        for feature, columns in enumerate(self.columns):
             member[columns, feature] = True
         # Features may overlap, so columns are pooled only if they belong to the same ones.
         _, first, pool = np.unique(member, axis=0, return_index=True, return_inverse=True)
@@ -64,7 +65,7 @@ class LinearEngine(MarginEngine):
         starts = np.arange(len(form.weights) + 1) * n_outputs
         pooling = sparse.csr_array((form.weights.ravel(), places.ravel(), starts))
         self._weights = np.tile(np.eye(n_outputs), (len(first), 1))
-        self._columns = [np.flatnonzero(np.repeat(pools, n_outputs)) for pools in member[first].T]
+        self.columns = [np.flatnonzero(np.repeat(pools, n_outputs)) for pools in member[first].T]
         transform = self._transform or (lambda rows: rows)
 
         def summed(rows: Any) -> Array:
@@ -124,7 +125,7 @@ class LinearEngine(MarginEngine):
         )
         entries = np.stack([np.arange(len(variants)), start, end, sources], axis=1)
         table = self.device.put(entries[np.argsort(sources, kind="stable")], np.int32)
-        terms = self._terms._replace(variants=table, rounder=self.rounder)
+        terms = self.terms._replace(variants=table, rounder=self.rounder)
 
         def fill(values: Array, first_row: int, donors: Array, margins: Array) -> None:
             n_blocks = math.ceil(margins.shape[2] / ROWS)
@@ -139,7 +140,7 @@ class LinearEngine(MarginEngine):
     def contribution(self, feature: int | None) -> Array:
         """float64 (outputs, rows): a feature's part of the margins, or with None the margins."""
         xp = self.device.xp
-        columns = slice(None) if feature is None else self._columns[feature]
+        columns = slice(None) if feature is None else self.columns[feature]
         weights = self.device.put(self._weights[columns].T)
         chosen = columns if feature is None else self.device.put(columns)
         parts = xp.empty((self.n_outputs, self.job.table.n_rows))
@@ -148,4 +149,4 @@ class LinearEngine(MarginEngine):
             for start in range(0, len(values), step):
                 block = values[start : start + step][:, chosen]
                 parts[:, rows][:, start : start + step] = weights @ block.T.astype(np.float64)
-        return parts + self._terms.base[:, None] if feature is None else parts
+        return parts + self.terms.base[:, None] if feature is None else parts

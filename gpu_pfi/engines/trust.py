@@ -32,7 +32,8 @@ def disagreement(engine: Engine, model: Model, table: Table) -> str | None:
     checked = np.append(0, 1 + (chosen if fast else np.arange(len(chosen))))
 
     sample = table.take(np.concatenate([np.arange(n_rows), givers]))
-    sample = sample if model.gpu == "as given" else sample.on_host()
+    if model.gpu != "as given" and table.gpu_index != model.ready_on:
+        sample = sample.on_host()
     parts = blocks(len(checked) * n_rows, n_rows)[1:]
     swaps = [
         Swap(part, job.groups[feature], n_rows + np.arange(n_rows))

@@ -17,6 +17,7 @@ from gpu_pfi.prepared import Prepared, prepare
 from gpu_pfi.results import Result
 from gpu_pfi.running import exact
 from gpu_pfi.running.callers import run_caller
+from gpu_pfi.running.linear_errors import can_sum_at_once, run_summed_at_once
 from gpu_pfi.running.outcome import Outcome, RowOptions
 from gpu_pfi.running.plan import TooLittleMemory
 from gpu_pfi.running.progress import Progress, progress_line
@@ -102,6 +103,8 @@ class Evaluation:
             engine = make_engine(reading, data, job, limit)
             if donors is None and exact.has_closed_form(engine, predicted):
                 return exact.run_closed_form(engine, predicted, by_row), engine.name
+            if donors and can_sum_at_once(engine, donors, predicted, by_row):
+                return run_summed_at_once(engine, donors, predicted, progress), engine.name
             given = donors or exact.every_value(engine, data.n_rows)
             return run(engine, given, predicted, by_row, progress), engine.name
 

@@ -43,6 +43,9 @@ class Model(ABC):
     gpu_index: int | None = None
     """The GPU that the model itself lives on, if it lives on one."""
 
+    ready_on: int | None = None
+    """A GPU on which it predicts with no setting up, though it could move elsewhere."""
+
     thread_safe: bool = False
     """Known to give right answers when `predict` is called from several threads at once."""
 

@@ -12,7 +12,7 @@ from gpu_pfi_kernels.kernel import Array, Team, all_threads, first_thread, kerne
 CHUNK = 32768
 """The rows of one item."""
 
-TOGETHER = 4
+TOGETHER = 8
 """The variants of one item, which share each load of a target."""
 
 
@@ -20,6 +20,37 @@ TOGETHER = 4
 def _distance(value: Any, target: Any, squared: bool) -> Any:
     difference = np.float64(value) - target
     return difference * difference if squared else abs(difference)
+
+
+@portable
+def _four(values: Array, first: Any, output: Any) -> tuple[Array, Array, Array, Array]:
+    """Four variants from `first` on. The last variant stands in for any beyond it."""
+    last = len(values) - 1
+    return (
+        values[min(first, last), output],
+        values[min(first + 1, last), output],
+        values[min(first + 2, last), output],
+        values[min(first + 3, last), output],
+    )
+
+
+@portable
+def _add_four(
+    sums: tuple[Any, ...], four: tuple[Any, ...], row: Any, truth: Any, weight: Any, squared: bool
+) -> tuple[Any, Any, Any, Any]:
+    return (
+        sums[0] + weight * _distance(four[0][row], truth, squared),
+        sums[1] + weight * _distance(four[1][row], truth, squared),
+        sums[2] + weight * _distance(four[2][row], truth, squared),
+        sums[3] + weight * _distance(four[3][row], truth, squared),
+    )
+
+
+@portable
+def _store_four(sums: tuple[Any, ...], first: Any, out: Array) -> None:
+    last = len(out) - 1
+    out[min(first + 3, last)], out[min(first + 2, last)] = sums[3], sums[2]
+    out[min(first + 1, last)], out[min(first, last)] = sums[1], sums[0]
 
 
 @kernel(lanes=128, reorder_sums=True)
@@ -32,28 +63,21 @@ def sum_distances(
     `targets` (outputs, rows) and `weights` cover all rows. Empty weights are ones.
     """
     n_variants, n_outputs, n_rows = values.shape
-    n_chunks, last = partial.shape[2], n_variants - 1
     n_sets = (n_variants + TOGETHER - 1) // TOGETHER
-    for item in range(team.number, n_sets * n_outputs * n_chunks, team.size):
-        a, rest = item % n_sets * TOGETHER, item // n_sets
-        b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
+    for item in range(team.number, n_sets * n_outputs * partial.shape[2], team.size):
+        first, rest = item % n_sets * TOGETHER, item // n_sets
         output, chunk = rest % n_outputs, rest // n_outputs
-        of_a, of_b = values[a, output], values[b, output]
-        of_c, of_d = values[c, output], values[d, output]
+        some, more = _four(values, first, output), _four(values, first + 4, output)
         truths = targets[output]
-        sum_a = sum_b = sum_c = sum_d = 0.0
+        some_sums = more_sums = (0.0, 0.0, 0.0, 0.0)
         for offset in range(team.lane, min(CHUNK, n_rows - chunk * CHUNK), team.lanes):
             row = np.uint64(chunk * CHUNK + offset)
             truth = truths[np.uint64(first_row) + row]
             weight = weights[np.uint64(first_row) + row] if len(weights) else 1.0
-            sum_a += weight * _distance(of_a[row], truth, squared)
-            sum_b += weight * _distance(of_b[row], truth, squared)
-            sum_c += weight * _distance(of_c[row], truth, squared)
-            sum_d += weight * _distance(of_d[row], truth, squared)
-        partial[d, output, chunk, team.lane] = sum_d
-        partial[c, output, chunk, team.lane] = sum_c
-        partial[b, output, chunk, team.lane] = sum_b
-        partial[a, output, chunk, team.lane] = sum_a
+            some_sums = _add_four(some_sums, some, row, truth, weight, squared)
+            more_sums = _add_four(more_sums, more, row, truth, weight, squared)
+        _store_four(more_sums, first + 4, partial[:, output, chunk, team.lane])
+        _store_four(some_sums, first, partial[:, output, chunk, team.lane])
 
 
 @kernel(lanes=32)

@@ -28,7 +28,7 @@ class _Boosters:
 
     def __init__(self, booster: Any, device: str) -> None:
         self._original = booster
-        self._on = {device: booster} if device == "cpu" else {}
+        self._on = {device: booster}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,6 +67,8 @@ class XGBoostModel(Model):
         self._in_place = self.thread_safe = settings["gradient_booster"]["name"] != "gblinear"
         with_cuda = sys.modules["xgboost"].build_info()["USE_CUDA"]
         self.gpu = "able" if with_cuda and self._in_place else "never"
+        kind, _, index = settings["generic_param"]["device"].partition(":")
+        self.ready_on = int(index) if self.gpu == "able" and kind == "cuda" and index else None
 
         self._missing = model.missing if wrapped else missing
         self._feature_types = model.feature_types if wrapped else None
