@@ -12,7 +12,7 @@ from benchmarks.measure import MEMORY_NOTE, peak_bytes, timed
 from benchmarks.report import Report, duration, goal, make_parser, size, times
 
 LIMIT = 1 << 30
-AUC_FEATURES = 2
+PARTS = "mse", "auc", "wide"
 
 
 def lengthened(case: Case, n_rows: int, path: Path) -> Case:
@@ -37,24 +37,25 @@ def measure(report: Report, name: str, case: Case, **options: object) -> float:
 
 
 def main() -> int:
-    parser = make_parser(__doc__)
+    parser = make_parser(__doc__, PARTS)
     parser.add_argument("--rows", type=int, default=10_000_000, help="of the longer memory map")
     options = parser.parse_args()
-    report = Report(options.output)
+    report, chosen, seconds = Report(options.output), options.jobs or PARTS, []
     report.table("job", "shape", "time", "peak memory", "limit")
-    boosted, seconds = JOBS["boosted"].prepare(), []
     with tempfile.TemporaryDirectory() as folder:
-        for n_rows in (options.rows // 10, options.rows):
-            case = lengthened(boosted, n_rows, Path(folder, f"{n_rows}.bin"))
+        for n_rows in (options.rows // 10, options.rows) if "mse" in chosen else ():
+            case = lengthened(JOBS["boosted"].prepare(), n_rows, Path(folder, f"{n_rows}.bin"))
             seconds.append(measure(report, "boosted, memory map", case))
-        case = lengthened(JOBS["auc"].prepare(), options.rows, Path(folder, "auc.bin"))
-        name = f"auc, memory map, {AUC_FEATURES} features"
-        measure(report, name, case, features=range(AUC_FEATURES))
-    wide = JOBS["boosted"].scaled(rows=0.2, features=200, trees=0.1).prepare()
-    measure(report, "boosted, 30 trees", wide)
-    growth = seconds[1] / seconds[0]
-    limit = goal("12x", growth <= 12)
-    report.write(f"\nTen times the rows take {times(growth)} the time. The limit is {limit}.")
+        if "auc" in chosen:
+            case = lengthened(JOBS["auc"].prepare(), options.rows, Path(folder, "auc.bin"))
+            measure(report, "auc, memory map, one feature", case, features=[0])
+    if "wide" in chosen:
+        wide = JOBS["boosted"].scaled(rows=0.2, features=200, trees=0.1).prepare()
+        measure(report, "boosted, 30 trees", wide)
+    if seconds:
+        growth = seconds[1] / seconds[0]
+        limit = goal("12x", growth <= 12)
+        report.write(f"\nTen times the rows take {times(growth)} the time. The limit is {limit}.")
     report.write(MEMORY_NOTE)
     return report.failed
 

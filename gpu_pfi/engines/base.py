@@ -82,6 +82,8 @@ class Engine(ABC):
     def __init__(self, job: Job) -> None:
         self.job, self.device = job, job.device
         self.workspace = Workspace(job.device)
+        self.row_bytes = 8 * job.width
+        """The most that one output for one row takes."""
 
     @abstractmethod
     def best_tile(self, n_variants: int, donors: Donors) -> Tile: ...

@@ -29,6 +29,7 @@ class MarginEngine(Engine):
     def __init__(self, job: Job, form: Forest | Linear, split: Split | None) -> None:
         super().__init__(job)
         self.head, self.n_outputs = form.head, len(form.base)
+        self.row_bytes = self.n_outputs * np.dtype(form.head.dtype).itemsize
         self._form, self._transform = form, split.transform if split else None
         self._gpu = isinstance(job.device, Gpu)
         # On the CPU a tile stays in the cache from the kernel to the metric.
@@ -83,8 +84,9 @@ class MarginEngine(Engine):
         fill = self.filler(variants, sources, exact)
 
         def make(rows: slice, donors: Array) -> Array:
-            shape = len(variants), self.n_outputs, rows.stop - rows.start
-            margins = self.workspace.array("margins", shape, self.head.dtype)
+            # The spare variant lets an engine keep its own sums in the same memory.
+            shape = len(variants) + 1, self.n_outputs, rows.stop - rows.start
+            margins = self.workspace.array("margins", shape, self.head.dtype)[:-1]
             fill(*self.encoded.around(rows, donors), margins)
             return margins
 

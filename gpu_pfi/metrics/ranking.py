@@ -32,6 +32,8 @@ class Ranking(WholeScorer):
         self._by_class = self.device.xp.argsort(targets.truth[0], kind="stable")
         counts = self.device.xp.bincount(targets.truth[0], None, len(targets.classes))
         self.held = 16 * targets.n_rows
+        if self.device.xp is np and not len(targets.weights):  # it sorts in place, with no order
+            self.bytes_per_prediction = 24
         self._edges = [0, *counts.cumsum().tolist()]
 
     def scores(self, predictions: Array) -> Array:

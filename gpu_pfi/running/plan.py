@@ -26,7 +26,9 @@ class Plan(NamedTuple):
     """How many variants have all their rows kept at once, for metrics that need them whole."""
 
     scored: int
-    """How many of those are scored at once."""
+    """How many of those a thread scores at once."""
+
+    scoring_threads: int
 
     features: int
     """How many features have their rows' effects kept at once."""
@@ -50,14 +52,18 @@ def make_plan(
     tile = engine.best_tile(n_variants, donors)
     threads = engine.threads(n_variants * n_rows)
     whole = [scorer for scorer in scorers if isinstance(scorer, WholeScorer)]
-    gathered, scored, scoring = n_variants, 1, 0
+    gathered, scored, scoring_threads = n_variants, 1, 0
     if whole:
-        kept = 8 * job.width * n_rows * len({scorer.output for scorer in whole})
+        kept = engine.row_bytes * n_rows * len({scorer.output for scorer in whole})
+        kept += donors.bytes_per_variant
         scoring = (max(scorer.bytes_per_prediction for scorer in whole) + 24 * by_row) * n_rows
-        gathered = max(1, min(left // 2 // (kept + donors.bytes_per_variant), n_variants))
-        left -= gathered * (kept + donors.bytes_per_variant)
+        at_once = max(1, left // 4 // scoring)
+        scoring_threads = min(threads, at_once)
         cached = CACHED_SCORES["cpu" if job.device.name == "cpu" else "gpu"] // n_rows
-        scored = max(1, min(cached, left // 2 // (scoring * max(threads, 1)), gathered))
+        scored = max(1, min(cached, at_once // max(scoring_threads, 1), n_variants))
+        left -= scored * scoring * max(scoring_threads, 1)
+        gathered = max(1, min(2 * left // 3 // kept, n_variants))
+        left -= gathered * kept
         tile = Tile(min(tile.variants, gathered), tile.rows)
 
     summing = [scorer for scorer in scorers if isinstance(scorer, SumScorer)]
@@ -67,7 +73,7 @@ def make_plan(
     def needed() -> int:
         scorers_need = tile.variants * (tile.rows * per_prediction + per_variant)
         scorers_need += LISTED_BYTES * tile.variants
-        each = engine.tile_bytes(tile, donors) + scorers_need + scored * scoring
+        each = engine.tile_bytes(tile, donors) + scorers_need
         each += donors.n_sources(tile.variants) * donors.bytes_per_source
         # Tiles of two sets of variants may be under way in each thread.
         return (each + 2 * tile.variants * donors.bytes_per_variant) * max(threads, 1)
@@ -83,10 +89,10 @@ def make_plan(
             tile = engine.best_tile(gathered, donors)
         else:
             tile = Tile(1, max(tile.rows, min(WORKABLE_ROWS, n_rows)))
-            # Of any more memory, gathering and rows' effects would each take half.
-            share = (1 + bool(whole)) * (1 + by_row)
+            # Of any more memory, whole variants take three quarters and rows' effects half.
+            share = (1 + 3 * bool(whole)) * (1 + by_row)
             raise TooLittleMemory(job.memory - left + share * needed())
-    return Plan(tile, threads, gathered, scored, features)
+    return Plan(tile, threads, gathered, scored, scoring_threads, features)
 
 
 class TooLittleMemory(Exception):

@@ -63,7 +63,7 @@ class Sweep:
                 parts = _within(stretch, blocks(stretch.stop - stretch.start, plan.scored))
                 # Users' own metrics stay in the caller's thread.
                 shared = all(scorer.thread_safe for scorer in self._scorers) and len(parts) > 1
-                threads = plan.threads if shared else 0
+                threads = plan.scoring_threads if shared else 0
                 for some in self._baseline_first(parts):
                     for at, scores in in_order(self._score, some, self._engine.device, threads):
                         self._add(at, scores)
