@@ -23,7 +23,7 @@ class LinearEngine(MarginEngine):
 
     def __init__(self, job: Job, form: Linear, split: Split | None) -> None:
         super().__init__(job, form, split)
-        matters = form.weights.any(axis=1)
+        matters = np.asarray(form.weights.any(axis=1))
         self.columns = [group[matters[group]] for group in self.groups]
         """Each feature's columns in the encoded rows, less those of weight 0."""
         self.used = np.flatnonzero([len(columns) for columns in self.columns])
