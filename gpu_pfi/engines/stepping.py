@@ -19,13 +19,12 @@ class Stepper:
         tables = (np.cumsum([compiler.FIRST_BIN + len(n_bins), *n_bins])).astype(np.int32)
         notes = np.empty((np.diff(trees.roots).max(), compiler.N_NOTES), np.int64)
         ends = np.zeros(len(trees.roots), np.int64)
-        room = 3 * len(trees.nodes)
+        room = 2 * len(trees.nodes) + len(trees.sets) // 2
         while True:
-            operations, counts = np.empty((room, 10), np.int32), np.array([0, 0, tables[-1]], "i8")
-            compiler.compile_trees(
-                packed.nodes, trees.sets, trees.roots, tables, notes,
-                operations, counts, ends[1:],
-            )  # fmt: skip
+            operations = np.zeros((room, compiler.N_FIELDS), np.int32)
+            counts = np.array([0, 0, tables[-1]], np.int64)
+            draft = compiler.Draft(packed.nodes, trees.sets, notes, operations, counts)
+            compiler.compile_trees(draft, trees.roots, tables, ends[1:])
             if counts[compiler.WRITTEN] <= room:
                 break
             room = int(counts[compiler.WRITTEN])
@@ -50,8 +49,8 @@ class Stepper:
         data: tuple[Array, int, Array, Array],
     ) -> None:
         """`data` is the kernel's bins, first row, donors and sums."""
-        memory = workspace.array("slots", (1, self._n_slots * ROWS), np.int32)
-        self._device.run(steps, 1, memory, trees, program, *data)
+        slots = workspace.zeros_or_kept("slots", self._n_slots * ROWS, np.int32, program.tables)
+        steps(slots, trees, program, *data)
 
 
 def stepping_bytes(packed: Packed, n_bins: HostArray) -> int:

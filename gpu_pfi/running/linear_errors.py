@@ -58,7 +58,7 @@ def run_summed_at_once(
     def add_up(rows: slice) -> tuple[Array, Array]:
         n_rows, table = rows.stop - rows.start, donors.table(repeats, rows)
         teams = device.teams(sum_linear_errors, math.ceil(n_rows / ROWS))
-        own, losses, changes = xp.zeros((3, n_rows)), [], []
+        own, losses, changes = xp.zeros((2, n_rows)), [], []
         for output, base in enumerate(bases):
             sums = xp.zeros((teams, len(repeats), engine.encoded.width))
             model = engine.encoded.whole, terms.weights[output], base, single

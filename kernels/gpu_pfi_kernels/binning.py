@@ -9,6 +9,19 @@ from gpu_pfi_kernels.kernel import Array, Team, all_threads, first_thread, kerne
 ROWS_AT_ONCE = 64
 
 
+Four = tuple[Any, Any, Any, Any]
+
+
+@portable
+def _read_four(values: Array, row: Any, last: Any, column: Any) -> Four:
+    return (
+        np.float64(values[np.uint64(min(row, last)), column]),
+        np.float64(values[np.uint64(min(row + 1, last)), column]),
+        np.float64(values[np.uint64(min(row + 2, last)), column]),
+        np.float64(values[np.uint64(min(row + 3, last)), column]),
+    )
+
+
 @portable
 def _step(cuts: Array, below: Any, power: Any, value: Any) -> Any:
     """A shift, as the compiler would turn a choice into a branch that cannot be predicted."""
@@ -17,8 +30,26 @@ def _step(cuts: Array, below: Any, power: Any, value: Any) -> Any:
 
 
 @portable
-def _store(bins: Array, row: Any, column: Any, value: Any, below: Any, count: Any) -> None:
-    bins[row, column] = min(below, count) if value == value else count + 1
+def _step_four(cuts: Array, below: Four, power: Any, values: Four) -> Four:
+    return (
+        _step(cuts, below[0], power, values[0]),
+        _step(cuts, below[1], power, values[1]),
+        _step(cuts, below[2], power, values[2]),
+        _step(cuts, below[3], power, values[3]),
+    )
+
+
+@portable
+def _store_four(
+    bins: Array, row: Any, last: Any, column: Any, values: Four, below: Four, nan_bin: Any
+) -> Any:
+    """Returns whether any value is NaN."""
+    a, b, c, d = values
+    bins[np.uint64(min(row, last)), column] = min(below[0], nan_bin - 1) if a == a else nan_bin
+    bins[np.uint64(min(row + 1, last)), column] = min(below[1], nan_bin - 1) if b == b else nan_bin
+    bins[np.uint64(min(row + 2, last)), column] = min(below[2], nan_bin - 1) if c == c else nan_bin
+    bins[np.uint64(min(row + 3, last)), column] = min(below[3], nan_bin - 1) if d == d else nan_bin
+    return a != a or b != b or c != c or d != d
 
 
 @kernel()
@@ -38,21 +69,17 @@ def find_bins(
         last, powers = min((block + 1) * ROWS_AT_ONCE, n_rows) - 1, 1
         while len(own) >> powers:
             powers += 1
-        # Four searches side by side, as each step of one waits for the step before.
-        for row in range(block * ROWS_AT_ONCE, last + 1, 4):
-            row_a, row_b = np.uint64(row), np.uint64(min(row + 1, last))
-            row_c, row_d = np.uint64(min(row + 2, last)), np.uint64(min(row + 3, last))
-            a, b = np.float64(values[row_a, column]), np.float64(values[row_b, column])
-            c, d = np.float64(values[row_c, column]), np.float64(values[row_d, column])
-            below_a = below_b = below_c = below_d = 0
+        # Eight searches side by side, as each step of one waits for the step before.
+        for row in range(block * ROWS_AT_ONCE, last + 1, 8):
+            some = _read_four(values, row, last, column)
+            more = _read_four(values, row + 4, last, column)
+            some_below = more_below = (0, 0, 0, 0)
             for power in range(powers - 1, -1, -1):
-                below_a, below_b = _step(own, below_a, power, a), _step(own, below_b, power, b)
-                below_c, below_d = _step(own, below_c, power, c), _step(own, below_d, power, d)
-            _store(bins, row_a, column, a, below_a, len(own))
-            _store(bins, row_b, column, b, below_b, len(own))
-            _store(bins, row_c, column, c, below_c, len(own))
-            _store(bins, row_d, column, d, below_d, len(own))
-            if a != a or b != b or c != c or d != d:
+                some_below = _step_four(own, some_below, power, some)
+                more_below = _step_four(own, more_below, power, more)
+            some_nan = _store_four(bins, row, last, column, some, some_below, len(own) + 1)
+            more_nan = _store_four(bins, row + 4, last, column, more, more_below, len(own) + 1)
+            if some_nan or more_nan:
                 missing[column] = 1
 
 

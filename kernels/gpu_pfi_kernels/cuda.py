@@ -34,8 +34,13 @@ def _wait() -> None:
     cuda.syncthreads()
 
 
+def _expect(row: Array) -> None:
+    """Other warps run while one waits for memory."""
+
+
 _add_atomically = cuda.jit(device=True, forceinline=True)(_add)
 _wait_for_block = cuda.jit(device=True, forceinline=True)(_wait)
+_ignore_hint = cuda.jit(device=True, forceinline=True)(_expect)
 
 
 @cache
@@ -47,7 +52,9 @@ def compiled(kernel: Kernel) -> Any:
         shared = cuda.shared.array(0, np.int32)
         if number < teams:
             lanes = wide(cuda.blockDim.x)
-            team = Team(number, teams, lane, lanes, shared, _add_atomically, _wait_for_block)
+            team = Team(
+                number, teams, lane, lanes, shared, _add_atomically, _wait_for_block, _ignore_hint
+            )
             body(team, *arguments)
 
     return cached_jit(cuda.jit, run, f"{body.__name__}_cuda")

@@ -17,6 +17,8 @@ import numba
 import numpy as np
 from numba.extending import register_jitable
 
+from gpu_pfi_kernels.vectors import prefetch
+
 Array: TypeAlias = Any
 Integer: TypeAlias = Any
 """Compiled, Python's and NumPy's integers are one and the same."""
@@ -40,6 +42,9 @@ class Team(NamedTuple):
 
     wait: Callable[[], None]
     """Returns once every lane of the team has called it."""
+
+    expect: Callable[[Array], None]
+    """Says that a contiguous row will be read soon. The CPU starts to fetch it."""
 
 
 def portable(function: Function) -> Function:
@@ -80,6 +85,16 @@ def _wait_for_nobody() -> None:
     pass
 
 
+@portable
+def _fetch_early(row: Array) -> None:
+    """One prefetch for each cache line of 64 bytes. A `range` with this stride would divide."""
+    position, stride = 0, 16 if row.itemsize == 4 else 8
+    while position < len(row):
+        prefetch(row, position)
+        position += stride
+    prefetch(row, len(row) - 1)
+
+
 class Kernel:
     """A body, with the lanes that a team of it has on CUDA."""
 
@@ -96,7 +111,7 @@ class Kernel:
         body = self.body
 
         def run(shared: Array, arguments: tuple[Any, ...]) -> None:
-            body(Team(0, 1, 0, 1, shared, _add_alone, _wait_for_nobody), *arguments)
+            body(Team(0, 1, 0, 1, shared, _add_alone, _wait_for_nobody, _fetch_early), *arguments)
 
         # Only reassociation: the other fast-math flags would change what NaN means.
         fastmath = {"reassoc"} if self._reorder_sums else False

@@ -26,7 +26,7 @@ def sum_linear_errors(
     """Add each weighted change in loss to `changes[team, repeat, column]`, for one output.
 
     `values`, `truths` and `weights` (empty for ones) cover all rows. `single` rounds margins to
-    float32. `own` is float64 (3, rows): it gets each row's margin, its loss, and scratch.
+    float32. `own` is float64 (2, rows): it gets each row's margin and its loss.
     """
     n_repeats, n_rows = donors.shape
     for first in range(team.number * ROWS, n_rows, team.size * ROWS):
@@ -38,22 +38,13 @@ def sum_linear_errors(
             own[0, row] = margin
             own[1, row] = (_rounded(margin, single) - truths[first_row + row]) ** 2
         team.wait()
-        # Touch each cache line of the donors first, so that many are fetched at once.
-        for row in range(first + team.lane, end, team.lanes):
-            touched = 0.0
-            for repeat in range(n_repeats):
-                given = values[np.uint64(donors[repeat, np.uint64(row)])]
-                column = 0
-                while column < len(slopes):
-                    touched = max(touched, given[np.uint32(column)])
-                    column += 16
-            own[2, row] = touched
         for row in range(first, end):
             mine, margin = values[first_row + row], own[0, row]
             before = _rounded(margin, single)
             doubled_error = 2 * (before - truths[first_row + row])
             weight = weights[first_row + row] if len(weights) else 1.0
             for repeat in range(n_repeats):
+                team.expect(values[np.uint64(donors[repeat, min(row + 1, n_rows - 1)])])
                 given, sums = values[np.uint64(donors[repeat, row])], changes[team.number, repeat]
                 for column in range(team.lane, len(slopes), team.lanes):
                     at = np.uint32(column)

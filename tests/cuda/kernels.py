@@ -9,7 +9,7 @@ import numpy as np
 import gpu_pfi_kernels
 from gpu_pfi_kernels.kernel import Kernel
 
-CPU_ONLY = {"steps.steps", "margins.to_margins"}
+CPU_ONLY = {"margins.to_margins"}
 """No engine gives these to a GPU."""
 
 
