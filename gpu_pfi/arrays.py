@@ -16,7 +16,17 @@ HostArray: TypeAlias = NDArray[Any]
 def is_instance(value: object, module: str, *names: str) -> bool:
     """`isinstance` against classes of a module that only the caller may have imported."""
     loaded = sys.modules.get(module)
-    return isinstance(value, tuple(getattr(loaded, name, ()) for name in names))
+    return loaded is not None and isinstance(value, tuple([getattr(loaded, n, ()) for n in names]))
+
+
+def sole_dtype(dtypes: list[Any]) -> np.dtype[Any] | None:
+    """The NumPy dtype of numbers that all of a pandas frame's columns have, if there is one."""
+    first = dtypes[0] if len(set(dtypes)) == 1 else None
+    return first if isinstance(first, np.dtype) and first.kind in "biuf" else None
+
+
+def holds_one_float_array(pandas_frame: Any) -> bool:
+    return sole_dtype(pandas_frame.dtypes.tolist()) in (np.float32, np.float64)
 
 
 def on_gpu(array: object) -> bool:

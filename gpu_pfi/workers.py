@@ -1,11 +1,13 @@
 """Running tasks side by side."""
 
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from typing import TypeVar
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from gpu_pfi.devices import Device
 
@@ -54,3 +56,35 @@ def do_all(
 
 def blocks(n_items: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, n_items)) for start in range(0, n_items, size)]
+
+
+class _BlasLimit:
+    """Threads that each start BLAS threads of their own get in each other's way. The setting is
+    the whole process's, so the last of several runs to end restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._runs, self._limit = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._runs:
+                self._limit.enter_context(thread_pools().limit(limits=1, user_api="blas"))
+            self._runs += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._runs -= 1
+                if not self._runs:
+                    self._limit.close()
+
+
+ONE_BLAS_THREAD = _BlasLimit()
+
+
+@cache
+def thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, beside, is_instance, namespace
+from gpu_pfi.arrays import Array, HostArray, beside, is_instance, namespace, sole_dtype
 from gpu_pfi.data.base import Rows, Stack, Swap, Table
 from gpu_pfi.data.dense import (
     BufferStack,
@@ -29,9 +29,10 @@ from gpu_pfi.data.dense import (
     same_values,
     value_codes,
 )
-from gpu_pfi.data.vectors import has_one_numeric_dtype, series_values, side_by_side, without_views
+from gpu_pfi.data.vectors import series_values, side_by_side, without_views
 
 _TEXT_BYTES = 32  # A guess for a cell of no fixed size.
+_CHEAPER_THAN_A_SERIES = 1 << 14  # Bytes of a frame that pandas copies sooner than it makes one.
 
 
 def frame_table(frame: Any, lone: bool = False) -> Table:
@@ -200,7 +201,7 @@ class _PandasTable(_IndexedTable):
 
     def stack(self, rows: Rows, copies: int = 1) -> Stack:
         pandas = sys.modules["pandas"]
-        if type(self._frame) is not pandas.DataFrame or not has_one_numeric_dtype(self._frame):
+        if type(self._frame) is not pandas.DataFrame or sole_dtype(self._dtypes) is None:
             return super().stack(rows, copies)
         # A frame over one buffer is an array to scikit-learn without a copy.
         part = self._rows(rows)
@@ -228,6 +229,8 @@ class _PandasTable(_IndexedTable):
         return self._arrays[position]
 
     def _gather(self, columns: Columns, donors: HostArray) -> HostArray:
+        if self.n_rows * self.row_bytes <= _CHEAPER_THAN_A_SERIES:
+            return np.asarray(self._frame.to_numpy()[donors][:, columns])
         positions = range(len(self.names))[columns] if isinstance(columns, slice) else columns
         return np.array([self._array(position)[donors] for position in positions]).T
 

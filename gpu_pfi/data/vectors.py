@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, is_instance, namespace, on_gpu, to_host
+from gpu_pfi.arrays import Array, HostArray, is_instance, namespace, on_gpu, sole_dtype, to_host
 
 _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
 
@@ -192,7 +192,7 @@ def _cudf_values(series: Any) -> Array:
 
 
 def _frame_values(frame: Any, argument: str) -> Array:
-    if is_instance(frame, "pandas", "DataFrame") and has_one_numeric_dtype(frame):
+    if is_instance(frame, "pandas", "DataFrame") and sole_dtype(frame.dtypes.tolist()) is not None:
         return frame.to_numpy()
     if not frame.shape[1]:
         raise ValueError(f"{argument} has no columns.")
@@ -207,15 +207,6 @@ def _frame_values(frame: Any, argument: str) -> Array:
     if numbers is not None:
         return numbers
     return _marking_gaps(np.stack([to_host(column).astype(object) for column in columns], axis=1))
-
-
-def has_one_numeric_dtype(pandas_frame: Any) -> bool:
-    first, *others = pandas_frame.dtypes.tolist() or [None]
-    return (
-        isinstance(first, np.dtype)
-        and first.kind in "biuf"
-        and all(isinstance(other, np.dtype) and other == first for other in others)
-    )
 
 
 def side_by_side(columns: Sequence[Array]) -> Array | None:

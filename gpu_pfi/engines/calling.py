@@ -2,11 +2,10 @@
 
 import math
 import pickle
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from gpu_pfi.data import Rows, Table
 from gpu_pfi.engines.base import Job, Predictions, agree, spread
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.models import Model, Output
-from gpu_pfi.workers import blocks
+from gpu_pfi.workers import ONE_BLAS_THREAD, blocks, thread_pools
 
 WORTH_A_SECOND_TRIAL = 1e-5
 WORTH_THREADS = 0.02
@@ -181,8 +180,8 @@ class Caller:
         with ExitStack() as held:
             held.enter_context(self._model.predicting())
             if self._threads > 1 and self._model.thread_safe:
-                held.enter_context(_ONE_BLAS_THREAD.held())
-                shared, limit = self._call, _thread_pools().limit
+                held.enter_context(ONE_BLAS_THREAD.held())
+                shared, limit = self._call, thread_pools().limit
 
                 def call_alone(X: Any) -> Predictions:
                     with limit(limits=1, user_api="openmp"):  # this setting is the thread's own
@@ -191,38 +190,6 @@ class Caller:
                 self._call = call_alone
                 held.callback(setattr, self, "_call", shared)
             yield
-
-
-class _BlasLimit:
-    """Threads that each start BLAS threads of their own get in each other's way. The setting is
-    the whole process's, so the last of several runs to end restores it."""
-
-    def __init__(self) -> None:
-        self._lock, self._runs, self._limit = threading.Lock(), 0, ExitStack()
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with self._lock:
-            if not self._runs:
-                self._limit.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
-            self._runs += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._runs -= 1
-                if not self._runs:
-                    self._limit.close()
-
-
-_ONE_BLAS_THREAD = _BlasLimit()
-
-
-@cache
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
 
 
 @lru_cache(1)

@@ -2,8 +2,9 @@
 
 import copy
 import time
-from collections.abc import Hashable
-from functools import partial, wraps
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import cache, partial, wraps
 from numbers import Integral
 from typing import Any
 
@@ -21,13 +22,16 @@ from gpu_pfi.arrays import HostArray
 from gpu_pfi.data import Table, as_table
 from gpu_pfi.devices import Device
 from gpu_pfi.donors import GivenDonors
+from gpu_pfi.errors import Unsupported
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.models.adapters.traits import library_of
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.pipelines.wrappers import exact_class
 from gpu_pfi.options import checked_options
 from gpu_pfi.prepared import prepare
+from gpu_pfi.results import Result
 from gpu_pfi.running.callers import Calls
+from gpu_pfi.workers import ONE_BLAS_THREAD
 
 __all__ = ["permutation_importance"]
 
@@ -96,20 +100,30 @@ def permutation_importance(
     groups = list(np.arange(len(table.names))[:, None])
     calls = Calls(score, table, groups, GivenDonors(donors, Device()))
 
-    # scikit-learn's own baseline raises its errors, and is what the engines must agree with.
-    start = time.perf_counter()
-    baseline = calls.baseline()
-    seconds = (time.perf_counter() - start) * len(groups) * n_repeats
-    several, n_workers = isinstance(baseline, dict), effective_n_jobs(n_jobs)
-    baselines = baseline if several else {None: baseline}
+    @cache
+    def timed_baseline() -> tuple[Any, float]:
+        """It raises scikit-learn's errors, and is what the engines must agree with."""
+        start = time.perf_counter()
+        return calls.baseline(), time.perf_counter() - start
 
-    found = None
+    results, n_workers = None, effective_n_jobs(n_jobs)
     scorers = _of_predictions(scorer, estimator, y, sample_weight)
     if scorers and repeated is None:
-        found = _on_engines(
-            estimator, table, y, sample_weight, scorers, donors, baselines, n_workers
-        )
-    if found is None:
+        data = table, y, sample_weight, donors
+        results = _on_engines(estimator, data, scorers, n_workers, timed_baseline)
+    # After the engines it is only a check, not worth BLAS threads that would spin for 0.1 s.
+    with ONE_BLAS_THREAD.held() if results else nullcontext():
+        baseline, seconds = timed_baseline()
+    several = isinstance(baseline, dict)
+    baselines = baseline if several else {None: baseline}
+
+    if results and all(
+        np.isclose(result.baseline, baselines[name], rtol=1e-5, atol=1e-6)
+        for name, result in results.items()
+    ):
+        found = {name: result.importances for name, result in results.items()}
+    else:
+        seconds *= len(groups) * n_repeats
         scores = _call(calls, n_workers if seconds > _WORTH_WORKERS else 1)
         found = {}
         for name, before in baselines.items():
@@ -210,15 +224,13 @@ def _with_given_targets(scorer: Any, y: Any, weights: Any) -> Any:
 
 def _on_engines(
     estimator: Any,
-    table: Table,
-    y: Any,
-    weights: Any,
+    data: tuple[Table, Any, Any, HostArray],
     scorers: dict[Hashable, Any],
-    donors: HostArray,
-    baselines: dict[Hashable, Any],
     n_jobs: int,
-) -> dict[Hashable, HostArray] | None:
-    """Each scorer's importances; None where calling the scorers is the way to scikit-learn's."""
+    score_baseline: Callable[[], object],
+) -> dict[Hashable, Result] | None:
+    """Each scorer's result; None where calling the scorers is the way to scikit-learn's."""
+    table, y, weights, donors = data
     try:
         options = {"metric": scorers, "sample_weight": weights, "n_jobs": n_jobs}
         checked = checked_options(options | {"n_repeats": len(donors), "seed": 0})
@@ -229,12 +241,10 @@ def _on_engines(
             bound = evaluation.bind_metrics(reading.model, Device())
             if not all(each.thread_safe for each in bound):
                 return None
-        results = evaluation.evaluate(reading)
+        if isinstance(reading.form, Unsupported):  # its errors must come before a long run
+            score_baseline()
+        return evaluation.evaluate(reading)
     except Exception:
         # scikit-learn accepts more, such as one row, negative weights and NaN predictions. An
         # error of the model or the scorer comes again when they are called.
         return None
-    for name, result in results.items():
-        if not np.isclose(result.baseline, baselines[name], rtol=1e-5, atol=1e-6):
-            return None
-    return {name: result.importances for name, result in results.items()}

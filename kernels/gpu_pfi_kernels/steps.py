@@ -12,7 +12,7 @@ import numpy as np
 
 from gpu_pfi_kernels import program as op
 from gpu_pfi_kernels.kernel import Array, Integer, host_function, portable, wide
-from gpu_pfi_kernels.program import FIRST_BIN, ONES, SPARE, TOTAL, ZEROS
+from gpu_pfi_kernels.program import FIRST_BIN, ONES, SPARE, TOTAL
 from gpu_pfi_kernels.trees import Trees
 from gpu_pfi_kernels.vectors import WIDTH, filled, if_less, load, prefetch, store
 

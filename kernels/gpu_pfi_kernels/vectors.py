@@ -19,7 +19,7 @@ _INT = ir.IntType(32)
 _VECTOR = ir.VectorType(_INT, WIDTH)
 
 
-class _VectorType(types.Type):
+class _VectorType(types.Type):  # type: ignore[misc]
     pass
 
 
@@ -40,8 +40,8 @@ def _address(context: Any, builder: Any, signature: Any, values: Any, pointee: A
 
 @_instruction
 def load(_: Any, array: Any, at: Any) -> Any:
-    def build(context: Any, builder: Any, *call: Any) -> Any:
-        return builder.load(_address(context, builder, *call, _VECTOR), align=4)
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values, _VECTOR), align=4)
 
     return _vector(array, types.int64), build
 
@@ -58,8 +58,8 @@ def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
 def prefetch(_: Any, array: Any, at: Any) -> Any:
     """Start to fetch an element's cache line, and go on. Any position is harmless."""
 
-    def build(context: Any, builder: Any, *call: Any) -> None:
-        address = _address(context, builder, *call, ir.IntType(8))
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature, values, ir.IntType(8))
         kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
         builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # to read, keep, as data

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, is_instance, on_gpu
+from gpu_pfi.arrays import Array, holds_one_float_array, is_instance, on_gpu
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.estimators import METHODS, Estimator
 from gpu_pfi.models.adapters.outputs import (
@@ -72,6 +72,7 @@ class XGBoostModel(Model):
 
         self._missing = model.missing if wrapped else missing
         self._feature_types = model.feature_types if wrapped else None
+        self._has_categories = "c" in (booster.feature_types or ())
         stopped_early = wrapped and self._in_place and hasattr(booster, "best_iteration")
         self._rounds = (0, booster.best_iteration + 1 if stopped_early else 0)
 
@@ -120,11 +121,20 @@ class XGBoostModel(Model):
             missing=self._missing,
         )
 
+    def _unwrapped(self, X: Any) -> Any:
+        """A frame of the fitted columns, all of one float dtype, as the array that it holds.
+        XGBoost would spend longer on each column of it than on hundreds of rows."""
+        if self._has_categories or not is_instance(X, "pandas", "DataFrame"):
+            return X
+        if holds_one_float_array(X) and X.columns.tolist() == self.feature_names:
+            return X.to_numpy()
+        return X
+
     def _on_host(self, X: Any) -> Array:
         booster = self._boosters.on(None)
         if self._in_place:
             try:
-                return self._predict_in_place(booster, X)
+                return self._predict_in_place(booster, self._unwrapped(X))
             except TypeError:  # a container with no in-place path, such as a CSC matrix
                 pass
         matrix = sys.modules["xgboost"].DMatrix(

@@ -5,7 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, beside, is_instance, namespace, on_gpu
+from gpu_pfi.arrays import (
+    Array,
+    HostArray,
+    beside,
+    holds_one_float_array,
+    is_instance,
+    namespace,
+    on_gpu,
+)
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.readers.frames import Column, frame_columns, frame_library
 
@@ -76,7 +84,7 @@ class Encoding:
         if library is None:
             raise Unsupported(f"X is a {type(frame).__name__}, which fast engines do not read")
         is_plain = library == "pandas" and not self.trained_codes
-        if is_plain and set(frame.dtypes.tolist()) in _ONE_FLOAT_DTYPE:
+        if is_plain and holds_one_float_array(frame):
             return self.from_array(frame.to_numpy())
         return self.stacked(self.from_columns(frame_columns(frame, library), library))
 
@@ -92,9 +100,6 @@ class Encoding:
         matrix = np.full(rows.shape, self.absent, values.dtype)
         matrix[np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr)), rows.indices] = values
         return matrix
-
-
-_ONE_FLOAT_DTYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
 
 
 def as_floats(array: Array, dtype: Any) -> Array:

@@ -100,10 +100,14 @@ def _array(buffer: bytearray, at: int) -> tuple[Any, int]:
         return array, start + array.nbytes
     (count,) = _LENGTH.unpack_from(buffer, at + 1)
     at += 1 + _LENGTH.size
-    items = []
+    items: list[Any] = []
     for _ in range(count):
-        item, at = _value(buffer, at)
-        items.append(item)
+        if scalar := _SCALARS.get(buffer[at]):  # some lists have a number for each tree
+            items += scalar.unpack_from(buffer, at + 1)
+            at += 1 + scalar.size
+        else:
+            item, at = _value(buffer, at)
+            items.append(item)
     return items, at
 
 
