@@ -382,6 +382,23 @@ def test_only_the_xgboost_wrapper_stops_early(xgboost, stopped_early, wrap):
     assert_array_equal(predicted(adapt(booster), "value", data), expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("missing", [np.nan, 0.1])
+def test_xgboost_reads_a_frame_of_floats_as_it_reads_its_array(xgboost, missing, dtype):
+    frame = FRAME.round(1).astype(dtype).mask(FRAME > 1.5)
+    estimator = xgboost.XGBRegressor(n_estimators=9, missing=missing, n_jobs=1).fit(frame, VALUES)
+    frame.iloc[:2, 0] = np.finfo(dtype).max, -np.inf
+    for rows in frame, frame.iloc[::-2]:
+        expected = columns(estimator.predict(rows))
+        assert_array_equal(predicted(adapt(estimator), "value", rows), expected)
+
+
+def test_xgboost_still_refuses_a_frame_that_its_array_would_hide(xgboost):
+    estimator = xgboost.XGBRegressor(n_estimators=2, n_jobs=1).fit(FRAME, VALUES)
+    with pytest.raises(ValueError, match="feature_names mismatch"):
+        predicted(adapt(estimator), "value", FRAME.iloc[:, ::-1])
+
+
 def test_an_xgboost_subclass_predicts_in_its_own_way(xgboost):
     class Doubled(xgboost.XGBRegressor):
         def predict(self, X):

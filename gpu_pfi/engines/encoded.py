@@ -32,7 +32,9 @@ class Encoded:
         gpu = isinstance(device, Gpu)
         self._threads = 1 if gpu else job.n_jobs
         row_bytes += table.row_bytes
-        room = min(job.memory // (8 * max(self._threads, 4 * gpu)), 1 << (31 if gpu else 25))
+        # An array's piece should stay in the cache, but each call on a frame costs milliseconds.
+        most = 1 << (31 if gpu else 28 if table.named else 25)
+        room = min(job.memory // (8 * max(self._threads, 4 * gpu)), most)
         self._piece = max(1, room // row_bytes)
         self._piece_row_bytes = row_bytes
 

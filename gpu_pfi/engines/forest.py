@@ -11,21 +11,19 @@ from gpu_pfi.arrays import Array, HostArray, to_host
 from gpu_pfi.data.dense import joint_codes, value_codes
 from gpu_pfi.devices import Device
 from gpu_pfi.donors import Distinct, Donors, Variants
-from gpu_pfi.engines import tracing, walking
+from gpu_pfi.engines import costs, tracing, walking
 from gpu_pfi.engines.base import Job, Tile, distinct_codes
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.margins import Fill, MarginEngine
+from gpu_pfi.engines.merging import merge_groups
 from gpu_pfi.engines.packing import Packed
-from gpu_pfi.engines.stepping import Stepper, stepping_bytes
+from gpu_pfi.engines.stepping import Stepper, program_bytes, stepping_bytes
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.pipelines import Split
 from gpu_pfi_kernels.binning import ROWS_AT_ONCE, count_bins, find_bins
 from gpu_pfi_kernels.margins import SIDE, SQUARE, to_margins, turn_to_margins
 from gpu_pfi_kernels.steps import ROWS
 from gpu_pfi_kernels.trees import Trees
-
-STEPS_BYTES_PER_NODE = 3 * 40
-"""Of the `steps` program, for a forest of usual depth."""
 
 
 class ForestEngine(MarginEngine):
@@ -43,15 +41,38 @@ class ForestEngine(MarginEngine):
         self._sizes = np.array([len(columns) for columns in self._columns])
         self.used = np.flatnonzero(self._sizes)
 
-        if device not in packed.cache:
-            arrays = packed.cuts, packed.first_cut, packed.scales
-            packed.cache[device] = Trees(*map(device.put, packed.trees)), *map(device.put, arrays)
-        self._trees, self._cuts, self._first_cut, self._scales = packed.cache[device]
+        self._upload()
         self._missing = device.xp.zeros(len(packed.columns), np.int32)
         store = partial(_find_bins, device, (self._cuts, self._first_cut, self._missing))
         self.encoded = Encoded(job, *self.encoder(packed.columns), np.int32, store)
         self.held = self.encoded.held + packed.nbytes + 8 * len(packed.trees.nodes)
+        self._merge_groups()
         self._costs = self._row_nanoseconds()
+
+    def _upload(self) -> None:
+        packed, put = self._packed, self.device.put
+        if self.device not in packed.cache:
+            arrays = packed.cuts, packed.first_cut, packed.scales
+            packed.cache[self.device] = Trees(*map(put, packed.trees)), *map(put, arrays)
+        self._trees, self._cuts, self._first_cut, self._scales = packed.cache[self.device]
+
+    def _merge_groups(self) -> None:
+        """Where that makes every feature one column, and `steps` is then the best kernel."""
+        bins, packed = self.encoded.whole, self._packed
+        if self._gpu or bins is None or self._sizes.max() <= 1:
+            return
+        walked = costs.descent_nanoseconds(packed)["walk"]
+        if costs.steps_nanoseconds(packed) > walked:
+            return
+        merged = merge_groups(packed, bins, self._columns, self.job.memory // 8)
+        if merged is None or costs.steps_nanoseconds(merged.packed) > walked:
+            return
+        for column, numbers in merged.bins.items():
+            bins[:, column], self._missing[column] = numbers, 0
+        self._packed, self._columns = merged.packed, [columns[:1] for columns in self._columns]
+        self._sizes = np.minimum(self._sizes, 1)
+        self.held += merged.packed.nbytes
+        self._upload()
 
     @cached_property
     def _n_bins(self) -> HostArray:
@@ -62,34 +83,26 @@ class ForestEngine(MarginEngine):
         return np.asarray(ordinary + to_host(self._missing))
 
     def _row_nanoseconds(self) -> dict[str, float]:
-        """Rough times on one core for a row, by each kernel that can serve all single columns."""
-        trees, packed = self._packed.trees, self._packed
-        n_trees, width = len(trees.first_channel), trees.values.shape[1]
-        depth = 1.2 * math.log2(len(trees.values) / n_trees)
-        slots = len(packed.cuts) * packed.n_channels
-        costs = {
-            "walk": n_trees * (3 * depth**2 + depth * (25 + 3 * width) + 5),
-            "trace": n_trees * (3 * depth**2 + depth * (10 + width) + 5) + slots,
-        }
+        """By each kernel that can serve all single columns."""
+        packed = self._packed
+        times = costs.descent_nanoseconds(packed)
         if self._gpu:  # lanes that part ways at each split make a walk dear
-            return {**costs, "walk": 4 * costs["walk"]}
-        size = stepping_bytes(packed, self._n_bins) * self.job.n_jobs
-        size += STEPS_BYTES_PER_NODE * len(trees.nodes)
+            return {**times, "walk": 4 * times["walk"]}
+        size = stepping_bytes(packed, self._n_bins) * self.job.n_jobs + program_bytes(packed)
         if self._sizes.max() == 1 and size < self.job.memory // 4:
-            operations = len(trees.nodes) * (1 + depth / 8) + len(trees.sets) / 2
-            costs["steps"] = 0.25 * (operations * width + slots)
-        return costs
+            times["steps"] = costs.steps_nanoseconds(packed)
+        return times
 
     def _kernel(self, exact: bool) -> str:
         """The one for features of a single column. Wider ones can only be walked."""
-        costs = self._costs
+        times = self._costs
         if exact:  # a walk's time grows with the variants, of which there are many
-            costs = {name: cost for name, cost in costs.items() if name != "walk"}
+            times = {name: time for name, time in times.items() if name != "walk"}
         elif self._sizes.max() > 1:
             return "walk"
         # A model that grows in training should not set off the compiler for a small gain.
         used = self.job.kernels_used
-        best = min(costs, key=lambda name: costs[name] * (1 if name in used else 4))
+        best = min(times, key=lambda name: times[name] * (1 if name in used else 4))
         used.add(best)
         return best
 
@@ -100,8 +113,7 @@ class ForestEngine(MarginEngine):
         packed, device, kernel = self._packed, self.device, self._kernel(donors.exact)
         size = super().tile_bytes(tile, donors) + 4 * tile.variants * tile.rows * packed.n_channels
         if kernel == "steps":
-            size += STEPS_BYTES_PER_NODE * len(packed.trees.nodes)
-            return size + stepping_bytes(packed, self._n_bins)
+            return size + program_bytes(packed) + stepping_bytes(packed, self._n_bins)
         walked = walking.walking_bytes(packed, self._sizes.max(), tile.variants, device, tile.rows)
         traced = tracing.tracing_bytes(packed, self._n_bins, device, tile.rows)
         return size + int(max(walked, traced if kernel == "trace" else 0))

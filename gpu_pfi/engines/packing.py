@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,11 @@ class Packed:
 
     cache: dict[Any, Any] = field(default_factory=dict)
     """What has been derived from it, for other rows to use."""
+
+    @cached_property
+    def category_jumps(self) -> int:
+        """About how often category nodes change sides from one bin to the next."""
+        return int(np.count_nonzero(self.trees.sets[1:] != self.trees.sets[:-1]))
 
     @property
     def nbytes(self) -> int:

@@ -19,7 +19,7 @@ class Stepper:
         tables = (np.cumsum([compiler.FIRST_BIN + len(n_bins), *n_bins])).astype(np.int32)
         notes = np.empty((np.diff(trees.roots).max(), compiler.N_NOTES), np.int64)
         ends = np.zeros(len(trees.roots), np.int64)
-        room = 2 * len(trees.nodes) + len(trees.sets) // 2
+        room = _usual_operations(packed)
         while True:
             operations = np.zeros((room, compiler.N_FIELDS), np.int32)
             counts = np.array([0, 0, tables[-1]], np.int64)
@@ -51,6 +51,14 @@ class Stepper:
         """`data` is the kernel's bins, first row, donors and sums."""
         slots = workspace.zeros_or_kept("slots", self._n_slots * ROWS, np.int32, program.tables)
         steps(slots, trees, program, *data)
+
+
+def _usual_operations(packed: Packed) -> int:
+    return 2 * len(packed.nodes) + packed.category_jumps
+
+
+def program_bytes(packed: Packed) -> int:
+    return 4 * compiler.N_FIELDS * _usual_operations(packed)
 
 
 def stepping_bytes(packed: Packed, n_bins: HostArray) -> int:

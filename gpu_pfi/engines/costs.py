@@ -1,0 +1,32 @@
+"""Rough times of the forest kernels, on one core for one row. They only rank the kernels."""
+
+import math
+
+from gpu_pfi.engines.packing import Packed
+from gpu_pfi_kernels.steps import ROWS
+
+CACHED_BYTES = 1 << 24
+
+
+def descent_nanoseconds(packed: Packed) -> dict[str, float]:
+    """Of `walk` and `trace`."""
+    trees = packed.trees
+    n_trees, width = len(trees.first_channel), trees.values.shape[1]
+    depth = 1.2 * math.log2(len(trees.values) / n_trees)
+    # At a category node, `trace` descends once for each bin.
+    descents = 1 + len(trees.sets) / len(trees.values)
+    slots = len(packed.cuts) * packed.n_channels
+    return {
+        "walk": n_trees * (3 * depth**2 + depth * (25 + 3 * width) + 5),
+        "trace": n_trees * (3 * depth**2 + depth * (10 + width) + 5) * descents + slots,
+    }
+
+
+def steps_nanoseconds(packed: Packed) -> float:
+    trees = packed.trees
+    depth = 1.2 * math.log2(len(trees.values) / len(trees.first_channel))
+    operations = (
+        len(trees.nodes) * (1 + depth / 8) + 2 * packed.category_jumps
+    ) * trees.values.shape[1]
+    cached = 0.13 * operations + 0.25 * len(packed.cuts) * packed.n_channels
+    return float(cached if 4 * ROWS * len(packed.cuts) < CACHED_BYTES else 2 * cached)
