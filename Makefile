@@ -9,7 +9,7 @@ comma := ,
 more := $(if $(EXTRAS),$(comma)$(EXTRAS))
 bin := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu measure-gpu
+.PHONY: demo test lint measure-gpu has-gpu test-gpu benchmark-gpu sanitize-gpu
 
 demo: $(VENV)/installed-demo$(more)
 	$(bin)/python examples/demo.py
@@ -23,14 +23,27 @@ lint: $(VENV)/installed-dev$(more)
 	$(bin)/mypy
 	$(bin)/lint-imports
 
-# For a machine that has CuPy, numba-cuda and pytest-xdist already.
-test-gpu:
-	$(PYTHON) -c "import cupy; cupy.arange(2).sum().get()"
-	PYTHONPATH=.:kernels $(PYTHON) -m pytest -n $(WORKERS) -m gpu
+# For a machine that has CuPy, numba-cuda, pytest-xdist and compute-sanitizer already.
+gpu_python := PYTHONPATH=.:kernels $(PYTHON)
 
-measure-gpu: test-gpu
+measure-gpu: has-gpu
+	$(MAKE) --keep-going --jobs=1 test-gpu benchmark-gpu sanitize-gpu
+
+has-gpu:
+	$(PYTHON) -c "import cupy; cupy.arange(2).sum().get()"
 	mkdir -p output
-	PYTHONPATH=.:kernels $(PYTHON) -m benchmarks.gpu --seconds 240 --output output/gpu.md
+
+test-gpu: has-gpu
+	$(gpu_python) -m pytest -n auto --maxprocesses 14 -m gpu
+
+benchmark-gpu: has-gpu
+	$(gpu_python) -m benchmarks.gpu --seconds 180 --output output/gpu.md
+
+sanitize-gpu: sanitize-memcheck sanitize-racecheck
+
+sanitize-%: has-gpu
+	PYTHONPATH=.:kernels compute-sanitizer --tool $* --report-api-errors no --error-exitcode 1 \
+		--log-file output/$*.txt $(PYTHON) -m pytest tests/cuda/test_every_kernel.py
 
 $(bin)/python:
 	$(PYTHON) -m venv $(VENV)

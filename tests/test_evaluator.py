@@ -48,9 +48,16 @@ def test_a_changed_model_is_read_again(engine, device):
     np.testing.assert_allclose(after.interval, expected.interval)
 
 
-def test_200_calls_leave_memory_flat(engine, device):
+@pytest.mark.parametrize(
+    ("engine", "threads"), [("linear", 0), ("forest", 0), ("stacked", 0), ("stacked", 1)]
+)
+def test_200_calls_leave_memory_flat(engine, threads, device, monkeypatch):
+    # Otherwise the clock decides whether each call starts a thread.
+    monkeypatch.setattr("gpu_pfi.engines.calling.WORTH_THREADS", 0 if threads else np.inf)
     evaluator = gpu_pfi.Evaluator(X, Y, engine=engine, device=device, n_repeats=2, n_jobs=1)
     models = [model_at(step, engine) for step in (1, 2)]
+
+    not_snapshots = [tracemalloc.Filter(False, tracemalloc.__file__)]
 
     def held_after(calls):
         for call in range(calls):
@@ -59,15 +66,18 @@ def test_200_calls_leave_memory_flat(engine, device):
         # Python's cache of attributes keeps names that compiled code has looked up.
         (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         pool = Gpu(0).xp.get_default_memory_pool().used_bytes() if device == "cuda" else 0
-        return tracemalloc.get_traced_memory()[0] + pool
+        return tracemalloc.take_snapshot().filter_traces(not_snapshots), pool
 
-    held_after(2)
+    for model in models:
+        evaluator(model)
     tracemalloc.start()
     try:
-        early, late = held_after(20), held_after(180)
+        (early, early_pool), (late, late_pool) = held_after(20), held_after(180)
     finally:
         tracemalloc.stop()
-    assert late - early < 180 * 400  # less than one small array a call
+    lines = late.compare_to(early, "lineno")
+    growth = sum(line.size_diff for line in lines) + late_pool - early_pool
+    assert growth < 180 * 400, lines[:5]  # less than one small array a call
 
 
 def test_a_model_is_let_go_at_once(engine, device):

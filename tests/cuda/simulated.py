@@ -17,6 +17,7 @@ from tests import test_exact as exact
 from tests import test_metrics as metrics
 from tests import test_permutations as permutations
 from tests.cuda import cupy_double as cupy
+from tests.cuda.test_every_kernel import check_every_kernel
 
 # The kernels' integers are meant to wrap around.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar:RuntimeWarning")
@@ -34,6 +35,10 @@ def test_the_stand_in_refuses_what_cupy_refuses():
     ):
         with pytest.raises(TypeError):
             misuse()
+
+
+def test_what_the_sanitizer_watches(monkeypatch):
+    check_every_kernel(monkeypatch, n_rows=21, n_trees=3)
 
 
 @pytest.mark.parametrize("n_rows", [7, 1025])

@@ -1,0 +1,58 @@
+"""A short run through every CUDA kernel, at awkward sizes. `make sanitize-gpu` watches it."""
+
+import numpy as np
+import pytest
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import Ridge
+
+import gpu_pfi
+from gpu_pfi.device_choice import count_gpus
+from gpu_pfi.devices import Gpu
+from gpu_pfi_kernels.permutations import LARGEST_SHUFFLED
+from tests.cuda import kernels
+from tests.test_engines import preferring
+
+
+def check_every_kernel(monkeypatch, n_rows, n_trees):
+    launched, launch = set(), Gpu.run
+
+    def noting(gpu, kernel, *arguments, **options):
+        launched.add(kernels.name_of(kernel))
+        launch(gpu, kernel, *arguments, **options)
+
+    def check(model, X, y, **options):
+        options = {"n_repeats": 3, "seed": 0} | options
+        found, expected = (
+            gpu_pfi.permutation_importance(model, X, y, device=device, **options)
+            for device in ("cuda", "cpu")
+        )
+        assert expected.importances.any()
+        np.testing.assert_allclose(found.scores, expected.scores, rtol=1e-9)
+
+    monkeypatch.setattr(Gpu, "run", noting)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(LARGEST_SHUFFLED + 7, 3))
+    y = X[:, 0] * X[:, 1] + X[:, 2]
+    check(Ridge().fit(X, y), X, y, metric="mse", n_repeats=1)
+    check(Ridge().fit(X, y), X[:n_rows], y[:n_rows], metric="mae", features={0: [0, 1], 1: [2]})
+
+    X[rng.random(X.shape) < 0.1] = np.nan
+    forest = RandomForestClassifier(n_trees, max_depth=4, random_state=0).fit(X, y > 0)
+    case, weights = (forest, X[:n_rows], y[:n_rows] > 0), rng.random(n_rows)
+    check(*case, metric="brier", n_repeats="exact")
+    check(*case, metric="auc", confidence=0.9, sample_weight=weights)
+    for team_memory, metric in (Gpu.team_memory, "f1"), (8, "pr_auc"):
+        monkeypatch.setattr(Gpu, "team_memory", team_memory)
+        for kernel in "trace", "walk":
+            with preferring(kernel):
+                check(*case, metric=metric)
+    assert launched == kernels.every_kernel().keys() - kernels.CPU_ONLY
+
+
+@pytest.mark.gpu
+def test_every_kernel_equals_the_cpu(monkeypatch):
+    if not count_gpus():
+        pytest.skip("needs a GPU")
+    # A pool's large blocks would hide a read past the end of an array.
+    with pytest.importorskip("cupy").cuda.using_allocator(None):
+        check_every_kernel(monkeypatch, n_rows=131, n_trees=40)
