@@ -13,7 +13,7 @@ from gpu_pfi.metrics.selection import is_several
 from gpu_pfi.options import Keywords
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.results.comparison import By
-from gpu_pfi.targets import Unscorable, check_length
+from gpu_pfi.targets import Unscorable
 
 
 def side_by_side(
@@ -91,9 +91,11 @@ def _members(by: Any, table: Table) -> dict[Hashable, HostArray]:
         labels = to_host(table.column(columns.find(by, "by")))
     else:
         labels = to_host(as_vector(by, "by"))
-    check_length(labels, table.n_rows, "by")
-    if labels.size != table.n_rows:
-        raise ValueError(f"by has shape {labels.shape}. Pass a column name, or one label a row.")
+    if labels.size != table.n_rows or len(labels) != table.n_rows:
+        raise ValueError(
+            f"by has shape {labels.shape}, and X has {table.n_rows:,} rows. Pass one column name, "
+            "or one label a row."
+        )
     codes, distinct = pd.factorize(pd.Index(labels.ravel(), tupleize_cols=False), sort=True)
     names = [*distinct.tolist(), None]
     codes[codes < 0] = len(distinct)

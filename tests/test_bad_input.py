@@ -55,6 +55,8 @@ CASES = {
     "text for a regressor": ({"y": ["a", "b"] * (N // 2)}, "y must be numbers"),
     "too many targets": ({"y": X}, "y has 3"),
     "other labels": ({"y": TWO + 5, "classify": True}, r"y holds \[5, 6\], but the model's"),
+    "labels off by one": ({"y": TWO + 1, "classify": True}, r"y holds \[2\].* Encode y as it was"),
+    "pos_label of values": ({"pos_label": 1}, "pos_label is for classifiers"),
     "y names no column": ({"y": "incme"}, "y names 'incme'.*Did you mean 'income'"),
     "negative weights": ({"sample_weight": Y}, "sample_weight has negative"),
     "missing weights": ({"sample_weight": spoilt(Y**2, np.nan)}, "sample_weight has .*missing"),

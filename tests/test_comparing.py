@@ -118,7 +118,11 @@ def test_several_metrics_are_keyed_by_label_and_metric():
 
 @pytest.mark.parametrize(
     ("by", "cause"),
-    [("sit", "'site'"), ([1, 2], "by has 2 rows"), (np.arange(240), "No subgroup")],
+    [
+        ("sit", "'site'"),
+        ([1, 2], r"by has shape \(2,\), and X has 240 rows"),
+        (np.arange(240), "No subgroup"),
+    ],
 )
 def test_a_bad_by_is_named(by, cause):
     with pytest.raises(ValueError, match=cause):

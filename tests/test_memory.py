@@ -49,6 +49,10 @@ def assert_keeps_to_the_limit_it_asks_for(model, X, y, **options):
     with pytest.raises(ValueError, match="too small") as caught:
         gpu_pfi.permutation_importance(model, X, y, memory_limit=1000, **options)
     limit = int(re.search(r"about ([\d,]+)", str(caught.value))[1].replace(",", ""))
+    assert_keeps_to(limit, model, X, y, **options)
+
+
+def assert_keeps_to(limit, model, X, y, **options):
     gpu_pfi.permutation_importance(model, X, y, memory_limit=limit, **options)  # loads the kernels
     tracemalloc.start()
     try:
@@ -74,3 +78,12 @@ def test_data_larger_than_the_limit_is_never_copied_whole(container):
     wide = container(np.tile(X, 10))
     model = make_pipeline(StandardScaler(with_mean=False), Ridge()).fit(wide[:500], VALUES[:500])
     assert_keeps_to_the_limit_it_asks_for(model, wide, VALUES, features=[0, 1], n_repeats=1)
+
+
+@pytest.mark.parametrize("limit", [700_000, 3_000_000, 20_000_000])
+def test_merging_a_wide_one_hot_group_keeps_to_the_limit(limit):
+    xgboost, width = pytest.importorskip("xgboost"), 500
+    one_hot, y = np.eye(width, dtype=np.float32), VALUES[:width]
+    model = xgboost.XGBRegressor(n_estimators=200, max_depth=3, learning_rate=1, n_jobs=1)
+    options = {"features": {"all": range(width)}, "n_repeats": 2, "seed": 0, "device": "cpu"}
+    assert_keeps_to(limit, model.fit(one_hot, y), one_hot[:30], y[:30], n_jobs=1, **options)

@@ -281,3 +281,23 @@ def test_a_metric_of_ones_own(n_classes, needs, function, greater_is_better, wei
 def test_a_metric_that_cannot_serve_is_refused(n_classes, options, error, words):
     with pytest.raises(error, match=words):
         run(*(classification(n_classes) if n_classes else regression()), "cpu", **options)
+
+
+@pytest.mark.parametrize("labels", [(1, 2), ("no", "yes")])
+@pytest.mark.parametrize("name", ["average_precision", "jaccard", "neg_brier_score"])
+def test_a_scorer_name_takes_the_second_class_as_positive(name, labels):
+    model, X, y = classification(2)
+    model.classes_ = np.array(labels)
+    y = model.classes_[(y == NAMES[1]).astype(int)]
+
+    def expected(X):
+        truth, chance = y == labels[1], model.predict_proba(X)[:, 1]
+        if name == "jaccard":
+            return metrics.jaccard_score(truth, chance > 0.5)
+        if name == "average_precision":
+            return metrics.average_precision_score(truth, chance)
+        return -np.mean((truth - chance) ** 2)
+
+    result = run(model, X, y, "cpu", metric=name)
+    assert result.pos_label == labels[1]
+    reference.assert_matches(result, reference.loop(expected, X, n_repeats=2), ROUNDING)

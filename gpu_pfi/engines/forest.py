@@ -165,6 +165,7 @@ class ForestEngine(MarginEngine):
         return fill
 
     def _stepper(self, columns: HostArray) -> Stepper:
+        """For just these columns, as the kernel clears only the tables that it looks up."""
         n_bins = np.zeros_like(self._n_bins)
         n_bins[columns] = self._n_bins[columns]
         key, cache = (self.device, n_bins.tobytes()), self._packed.cache

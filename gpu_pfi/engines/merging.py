@@ -32,21 +32,20 @@ def merge_groups(
     uses = np.bincount(np.concatenate(features))
     if any((uses[columns] > 1).any() for columns in groups):
         return None
-    memory -= 2 * packed.nbytes + 2 * len(bins) * (len(groups) + 2)
+    memory -= 2 * packed.nbytes + 2 * len(bins) * (len(groups) + 5)
     nodes, sets, n_sets = packed.nodes.copy(), [packed.trees.sets], len(packed.trees.sets)
     n_cuts, merged_bins = np.diff(packed.first_cut), {}
     for columns in groups:
-        found = _combinations(bins, columns)
-        if found is None:
-            return None
-        combinations, merged_bins[int(columns[0])] = found
         place = np.full(bins.shape[1] + 1, -1)  # the last is for leaves
         place[columns] = np.arange(len(columns))
         testing = np.flatnonzero(place[packed.nodes[:, COLUMN]] >= 0)
+        affordable = (min(memory, 2**31) - 2 * n_sets) // (24 * len(testing) + 16 * len(columns))
+        found = _combinations(bins, columns, min(affordable - 2, MOST_COMBINATIONS))
+        if found is None:
+            return None
+        combinations, merged_bins[int(columns[0])] = found
         # As for any column: at least two bins, and one for missing values, which stays empty.
         n_bins = max(len(combinations), 2) + 1
-        if n_sets + 24 * len(testing) * n_bins > min(memory, 2**31):
-            return None
         tested = combinations[np.minimum(np.arange(n_bins), len(combinations) - 1)].T
         sets.append(_sides(packed, testing, tested[place[nodes[testing, COLUMN]]]).ravel())
         nodes[testing, LOW] = n_sets + n_bins * np.arange(len(testing))
@@ -60,15 +59,18 @@ def merge_groups(
     return Merged(merged, merged_bins)
 
 
-def _combinations(bins: HostArray, columns: HostArray) -> tuple[HostArray, HostArray] | None:
+def _combinations(
+    bins: HostArray, columns: HostArray, most: int
+) -> tuple[HostArray, HostArray] | None:
     """The columns' distinct rows in order, so that a split parts few neighbours; and each row's."""
-    examples, numbers = np.empty(MOST_COMBINATIONS, np.int64), np.empty(len(bins), np.int16)
+    examples, numbers = np.empty(max(most, 0), np.int64), np.empty(len(bins), np.int16)
     table = np.full(4 * MOST_COMBINATIONS, -1, np.int16)
     count = find_combinations(bins, columns.astype(np.uint32), table, examples, numbers)
     if count < 0:
         return None
     combinations = bins[examples[:count, None], columns]
-    order = np.lexsort(combinations.T[::-1])
+    # As strings of bytes, since `lexsort` takes kilobytes for each column.
+    order = np.argsort(combinations.astype(">u4", "C").view(f"S{4 * len(columns)}")[:, 0])
     return combinations[order], np.argsort(order).astype(np.int16)[numbers]
 
 

@@ -28,6 +28,8 @@ class Stepper:
             if counts[compiler.WRITTEN] <= room:
                 break
             room = int(counts[compiler.WRITTEN])
+            del operations, draft  # before a larger buffer is made
+        self.nbytes = operations.nbytes
 
         width, channel = trees.values.shape[1], np.arange(packed.n_channels)
         firsts, part = trees.first_channel, channel % width
@@ -58,7 +60,9 @@ def _usual_operations(packed: Packed) -> int:
 
 
 def program_bytes(packed: Packed) -> int:
-    return 4 * compiler.N_FIELDS * _usual_operations(packed)
+    """An estimate until a program has been made: few columns in deep trees take more."""
+    _, made = packed.cache.get("stepper", (None, None))
+    return max(4 * compiler.N_FIELDS * _usual_operations(packed), made.nbytes if made else 0)
 
 
 def stepping_bytes(packed: Packed, n_bins: HostArray) -> int:

@@ -61,6 +61,8 @@ class Evaluation:
     def bind_metrics(self, model: Model, device: Device) -> list[Scorer]:
         options = self.options
         targets = self.data.targets(model.classes, device)
+        if options.pos_label is not None and not targets.classes:
+            raise ValueError("pos_label is for classifiers, and this is not one. Leave it out.")
         if options.pos_label is not None and options.pos_label not in targets.classes:
             raise ValueError(
                 f"pos_label={options.pos_label!r} is not one of the model's classes, which are "

@@ -22,10 +22,9 @@ from gpu_pfi.arrays import HostArray
 from gpu_pfi.data import Table, as_table
 from gpu_pfi.devices import Device
 from gpu_pfi.donors import GivenDonors
-from gpu_pfi.errors import Unsupported
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.models.adapters.traits import library_of
-from gpu_pfi.models.forms import Forest
+from gpu_pfi.models.forms import Forest, Linear
 from gpu_pfi.models.pipelines.wrappers import exact_class
 from gpu_pfi.options import checked_options
 from gpu_pfi.prepared import prepare
@@ -111,9 +110,7 @@ def permutation_importance(
     if scorers and repeated is None:
         data = table, y, sample_weight, donors
         results = _on_engines(estimator, data, scorers, n_workers, timed_baseline)
-    # After the engines it is only a check, not worth BLAS threads that would spin for 0.1 s.
-    with ONE_BLAS_THREAD.held() if results else nullcontext():
-        baseline, seconds = timed_baseline()
+    baseline, seconds = timed_baseline()
     several = isinstance(baseline, dict)
     baselines = baseline if several else {None: baseline}
 
@@ -241,7 +238,8 @@ def _on_engines(
             bound = evaluation.bind_metrics(reading.model, Device())
             if not all(each.thread_safe for each in bound):
                 return None
-        if isinstance(reading.form, Unsupported):  # its errors must come before a long run
+        # Its errors come first. BLAS threads would spin on for 0.1 s, beside a fast engine's own.
+        with ONE_BLAS_THREAD.held() if isinstance(reading.form, Linear) else nullcontext():
             score_baseline()
         return evaluation.evaluate(reading)
     except Exception:

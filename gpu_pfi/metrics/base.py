@@ -33,6 +33,9 @@ class Definition:
     otherwise: "Definition | None" = None
     """What to use instead where this does not suit the model or the targets."""
 
+    given_positive: "Callable[[Hashable], Definition] | None" = None
+    """For a metric that must be told a two-class model's positive class."""
+
 
 class Unsuited(ValueError):
     """The metric does not suit the model or the targets."""
@@ -94,8 +97,8 @@ class Scorer:
         if self.targets.unknown:
             raise Unsuited(
                 f"y holds {self.targets.unknown[:5]}, for which the model gives no probability: "
-                f"its classes are {self.targets.classes[:10]}. Drop those rows, or use "
-                f'"accuracy" instead of {self.definition.name!r}.'
+                f"its classes are {self.targets.classes[:10]}. Encode y as it was for fitting. If "
+                "those labels really are new classes, drop their rows."
             )
 
     def choose_positive(self) -> None:

@@ -144,6 +144,13 @@ class _Function(_OfPredictions):
 
 
 class _Scorer(_OfPredictions):
+    def __init__(
+        self, function: Callable[..., Any], definition: Definition, targets: Targets, output: Output
+    ) -> None:
+        super().__init__(function, definition, targets, output)
+        if definition.pos_label in targets.classes:
+            self.choose_positive()
+
     def _score(self, predictions: HostArray) -> float:
         classes = self.targets.classes
         if self.output == "probability" and len(classes) == 2:

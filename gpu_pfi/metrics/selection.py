@@ -49,7 +49,12 @@ def _define(metric: Any, pos_label: Hashable) -> Definition | None:
         if name not in get_scorer_names():
             hint = nearest_names(metric, [*catalogue.BY_NAME, *get_scorer_names()])
             raise ValueError(f"metric={metric!r} is unknown. {hint}")
-        return _define_scorer(get_scorer(name), name, pos_label)
+
+        def named(positive: Hashable) -> Definition:
+            return _define_scorer(get_scorer(name), name, positive)
+
+        # Left alone, scikit-learn would take the label 1, wherever that is among the classes.
+        return replace(named(pos_label), given_positive=named if pos_label is None else None)
     if type(metric).__name__ == "_Scorer" and is_instance(
         metric, "sklearn.metrics._scorer", "_Scorer"
     ):
@@ -80,7 +85,7 @@ def _define_scorer(scorer: Any, name: str, pos_label: Hashable) -> Definition:
     takes_positive = "pos_label" in _parameters(function)
     if pos_label is not None and takes_positive and options.get("average", "binary") == "binary":
         options["pos_label"] = scorer._kwargs["pos_label"] = pos_label  # a name's scorer is a copy
-    itself = custom.define_scorer(scorer, name)
+    itself = replace(custom.define_scorer(scorer, name), pos_label=options.get("pos_label"))
     module = getattr(function, "__module__", None) or ""
     built_in = catalogue.BY_FUNCTION.get(custom.name_of(function))
     if not built_in or not module.startswith("sklearn.metrics"):
@@ -134,6 +139,8 @@ def bind(definition: Definition, model: Model, targets: Targets) -> Scorer:
             f"y holds {targets.unknown[:5]}, but a Booster knows its classes only as the numbers "
             f"0 to {len(targets.classes) - 1}. Encode y as those, or drop the other rows."
         )
+    if definition.given_positive and len(targets.classes) == 2:
+        definition = definition.given_positive(targets.classes[1])
     try:
         return definition.build(definition, targets, _choose_output(definition, model, targets))
     except Unsuited:
