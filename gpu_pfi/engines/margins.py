@@ -33,7 +33,7 @@ class MarginEngine(Engine):
         self._form, self._transform = form, split.transform if split else None
         self._gpu = isinstance(job.device, Gpu)
         # On the CPU a tile stays in the cache from the kernel to the metric.
-        self.batch = max(1, (1 << (30 if self._gpu else 19)) // self.n_outputs)
+        self.batch = max(1, (1 << (30 if self._gpu else 20)) // self.n_outputs)
         self.groups = job.groups if split is None else transformed_groups(job.groups, split)
         """Each feature's columns in what the last step of the model is given."""
         self._transformed_bytes = 24 * len(split.sources) if split and split.transform else 0
