@@ -31,6 +31,10 @@ class Trees:
         while True:
             key, value_at = _text(buffer, int(at[0]))
             if key == "tree_param":
+                self.end = _value(buffer, int(at[-1] + value_at - at[0]))[1] + len(b"}")
+                """Where the last tree ends."""
+                if buffer[self.end - 1] != ord("}"):
+                    raise Unsupported(_UNKNOWN)
                 return
             # The last byte of a key's length and its first seven letters identify it.
             if len(key) >= 7 and (numbers[at + 8] != numbers[at[0] + 8]).any():
@@ -123,4 +127,5 @@ def _trees(buffer: bytearray, at: int) -> tuple[Any, int]:
     starts = [match.start() for match in opening.finditer(buffer, at)]
     if len(starts) != count:
         raise Unsupported(_UNKNOWN)
-    return Trees(buffer, np.array(starts)), _value(buffer, starts[-1])[1]
+    trees = Trees(buffer, np.array(starts))
+    return trees, trees.end
