@@ -145,6 +145,21 @@ def test_a_slow_model_is_right_with_worker_processes(kind, by_scorer, tmp_path, 
     assert (len(os.listdir(tmp_path)) > 1) == (kind != "unpicklable")
 
 
+def test_an_estimator_that_does_not_import_scikit_learn_gets_processes(tmp_path, monkeypatch):
+    monkeypatch.setattr(calling, "WORTH_PROCESSES", 0)
+    monkeypatch.setattr(calling, "STARTING_PROCESSES", 0)
+    calling._processes.cache_clear()  # earlier workers have imported it
+
+    class Plain:
+        def predict(self, X):
+            (tmp_path / str(os.getpid())).touch()
+            time.sleep(0.002)
+            return X[:, 0] * X[:, 1] + 2 * X[:, 2]
+
+    assert_right(gpu_pfi.permutation_importance(Plain(), X, Y, n_jobs=2, **RUN))
+    assert len(os.listdir(tmp_path)) > 1
+
+
 @pytest.mark.parametrize("metric", ["mse", lambda model, X, y: score("mse", y, model(X))])
 def test_progress_shows_the_time_left_only_when_asked_or_watched(metric, capsys):
     for progress in (False, "auto", True):

@@ -1,5 +1,6 @@
 """How an opaque model may be called: on which batches, and from how many threads or processes."""
 
+import atexit
 import math
 import pickle
 import time
@@ -197,6 +198,7 @@ def _processes(count: int) -> Any:
     from joblib.externals.loky import ProcessPoolExecutor
 
     alone = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+    atexit.register(_processes.cache_clear)  # later, its finaliser would find its modules gone
     return ProcessPoolExecutor(count, timeout=60, env=alone)
 
 

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Collection
 from contextlib import nullcontext
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -119,8 +120,8 @@ class Estimator(Model):
         n_rows = count_rows(X)
         if isinstance(X, np.ndarray):
             X = X.view()  # CatBoost marks a column-major array read-only for good
-        config = self._config
-        with sys.modules["sklearn"].config_context(**config) if config else nullcontext():
+        config = self._config  # a worker process may not have imported scikit-learn yet
+        with import_module("sklearn").config_context(**config) if config else nullcontext():
             return as_columns(self._call(X, output), n_rows)
 
     def _output(self, X: Any, output: Output) -> Array:
