@@ -12,7 +12,8 @@ from benchmarks.measure import MEMORY_NOTE, median_seconds, peak_bytes
 from benchmarks.report import Report, duration, goal, make_parser, size, times
 
 NOTES = f"""
-Whole warm calls with {REPEATS} repeats: the median of 7, or of fewer once they take 10 s.
+Whole warm calls with {REPEATS} repeats: the median of 7 or of 3 s of them, whichever is more,
+but of no more than 10 s.
 scikit-learn's time is the faster of `n_jobs=1` and `-1`. "Scaled" means that its scoring was
 timed on {reference.TRIAL_REPEATS} repeats and multiplied up;
 its copying and shuffling were timed in full.

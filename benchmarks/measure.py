@@ -20,10 +20,15 @@ def timed(call: Callable[[], T]) -> tuple[float, T]:
     return time.perf_counter() - start, value
 
 
-def median_seconds(call: Callable[[], object], *, runs: int = 7, patience: float = 10) -> float:
-    """The median of `runs` warm calls, or of fewer once they have taken `patience` seconds."""
+def median_seconds(
+    call: Callable[[], object], *, runs: int = 7, least: float = 3, patience: float = 10
+) -> float:
+    """The median of `runs` warm calls, or of fewer once they have taken `patience` seconds.
+
+    Quick calls go on for `least` seconds, so that one busy moment cannot hold them all.
+    """
     seconds: list[float] = []
-    while len(seconds) < runs and sum(seconds) < patience:
+    while (len(seconds) < runs or sum(seconds) < least) and sum(seconds) < patience:
         seconds.append(timed(call)[0])
     return statistics.median(seconds)
 

@@ -19,7 +19,7 @@ def timed(call: Callable[[], T]) -> tuple[float, T]:
 def median_seconds(call: Callable[[], object]) -> float:
     """The median of five warm calls, or of fewer once they have taken a second."""
     cupy.cuda.runtime.deviceSynchronize()
-    return measure.median_seconds(lambda: _finish(call), runs=5, patience=1)
+    return measure.median_seconds(lambda: _finish(call), runs=5, least=0, patience=1)
 
 
 def with_peak_bytes(call: Callable[[], T]) -> tuple[int, T]:
