@@ -69,7 +69,7 @@ class _BlasLimit:
     def held(self) -> Iterator[None]:
         with self._lock:
             if not self._runs:
-                self._limit.enter_context(thread_pools().limit(limits=1, user_api="blas"))
+                self._limit.enter_context(_thread_pools("blas").limit(limits=1))
             self._runs += 1
         try:
             yield
@@ -83,8 +83,14 @@ class _BlasLimit:
 ONE_BLAS_THREAD = _BlasLimit()
 
 
+def one_openmp_thread() -> Any:
+    """A context. Unlike that of BLAS, this setting is the calling thread's own."""
+    return _thread_pools("openmp").limit(limits=1)
+
+
 @cache
-def thread_pools() -> Any:
+def _thread_pools(api: str) -> Any:
+    """Of one kind only, as a limit restores all that it knows, over other threads' limits."""
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api=api)

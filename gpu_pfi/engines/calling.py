@@ -16,7 +16,7 @@ from gpu_pfi.data import Rows, Table
 from gpu_pfi.engines.base import Job, Predictions, agree, spread
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.models import Model, Output
-from gpu_pfi.workers import ONE_BLAS_THREAD, blocks, thread_pools
+from gpu_pfi.workers import ONE_BLAS_THREAD, blocks, one_openmp_thread
 
 WORTH_A_SECOND_TRIAL = 1e-5
 WORTH_THREADS = 0.02
@@ -182,10 +182,10 @@ class Caller:
             held.enter_context(self._model.predicting())
             if self._threads > 1 and self._model.thread_safe:
                 held.enter_context(ONE_BLAS_THREAD.held())
-                shared, limit = self._call, thread_pools().limit
+                shared = self._call
 
                 def call_alone(X: Any) -> Predictions:
-                    with limit(limits=1, user_api="openmp"):  # this setting is the thread's own
+                    with one_openmp_thread():
                         return shared(X)
 
                 self._call = call_alone

@@ -48,9 +48,9 @@ class MarginEngine(Engine):
         good = min(self.good_rows, self.batch)
         n_variants = min(n_variants, max(16 * self.batch // good, 1))
         rows = max(self.batch // n_variants // good, 1) * good
-        if not self._gpu:  # several tiles for each thread, so that they end together
+        if not self._gpu and self.threads(n_variants * donors.n_rows):
+            # Several tiles for each thread, so that they end together.
             rows = min(rows, math.ceil(donors.n_rows / (4 * self.job.n_jobs * good)) * good)
-            rows = rows if self.threads(n_variants * donors.n_rows) else self.batch // n_variants
         return Tile(n_variants, min(max(rows, good), donors.n_rows))
 
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:

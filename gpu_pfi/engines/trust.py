@@ -8,7 +8,7 @@ from gpu_pfi.donors import GivenDonors
 from gpu_pfi.engines.base import Engine, agree, spread
 from gpu_pfi.engines.margins import MarginEngine, outputs_of
 from gpu_pfi.models import Model
-from gpu_pfi.workers import blocks
+from gpu_pfi.workers import blocks, one_openmp_thread
 
 ROWS = 16
 FEATURES = 3
@@ -39,7 +39,12 @@ def disagreement(engine: Engine, model: Model, table: Table) -> str | None:
         Swap(part, job.groups[feature], n_rows + np.arange(n_rows))
         for part, feature in zip(parts, variants.feature[checked[1:]], strict=True)
     ]
-    with sample.stack(slice(0, n_rows), len(checked)).swapped(swaps) as X, model.predicting():
+    with (
+        sample.stack(slice(0, n_rows), len(checked)).swapped(swaps) as X,
+        model.predicting(),
+        # So few rows need no OpenMP threads, which would spin on beside the run's own.
+        one_openmp_thread(),
+    ):
         expected = {k: to_host(v) for k, v in model.predict(X, job.outputs).items()}
 
     draw, rows = donors.draw(variants), slice(0, n_rows)

@@ -20,7 +20,7 @@ ROWS = 64
 """More rows share each operation's cost, and fewer keep the tables in the cache."""
 
 AHEAD = 6
-"""By how many operations a table's slot is fetched early."""
+"""By how many operations or look-ups their scattered data is fetched early."""
 
 LEAST = -(2**31)
 
@@ -143,9 +143,13 @@ def _look_up(
                 slots[spare + i] = slots[total + i] - slots[_start(table + slots[own + i]) + i]
         if donors.shape[1] == 1:
             step = _start(table + bins[donors[source, 0], column])
-            for row in range(count):
+            for row in range(0, count - WIDTH + 1, WIDTH):
+                store(out, row, load(slots, spare + row) + load(slots, step + row))
+            for row in range(count - count % WIDTH, count):
                 i = np.uint64(row)
                 out[i] = slots[spare + i] + slots[step + i]
+            later = lookups[min(number + AHEAD, len(lookups) - 1)]
+            prefetch(bins, donors[later[2], 0] * bins.shape[1] + later[1])
         else:
             mine = donors[source, first:]
             for row in range(0 if column % WIDTH else count):  # the donors' next cache line
