@@ -33,6 +33,14 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def cupy():
+    cupy = pytest.importorskip("cupy")
+    if not cupy.is_available():
+        pytest.skip("needs a GPU")
+    return cupy
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: uses a GPU, and is skipped where there is none")
 

@@ -74,14 +74,6 @@ def assert_is_the_classifier(estimator, data=X):
 
 
 @pytest.fixture
-def cupy():
-    cupy = pytest.importorskip("cupy")
-    if not cupy.is_available():
-        pytest.skip("no GPU")
-    return cupy
-
-
-@pytest.fixture
 def xgboost():
     return pytest.importorskip("xgboost")
 

@@ -18,14 +18,6 @@ MODELS = {
 }
 
 
-@pytest.fixture
-def cupy():
-    cupy = pytest.importorskip("cupy")
-    if not cupy.is_available():
-        pytest.skip("needs a GPU")
-    return cupy
-
-
 def assert_as_on_the_host(model, data, y, device):
     expected = gpu_pfi.permutation_importance(model, X, Y, device="cpu", **OPTIONS)
     found = gpu_pfi.permutation_importance(model, data, y, device=device, **OPTIONS)

@@ -8,11 +8,15 @@ from gpu_pfi_kernels.steps import ROWS
 CACHED_BYTES = 1 << 24
 
 
+def _usual_depth(packed: Packed) -> float:
+    return 1.2 * math.log2(len(packed.trees.values) / len(packed.trees.first_channel))
+
+
 def descent_nanoseconds(packed: Packed) -> dict[str, float]:
     """Of `walk` and `trace`."""
     trees = packed.trees
     n_trees, width = len(trees.first_channel), trees.values.shape[1]
-    depth = 1.2 * math.log2(len(trees.values) / n_trees)
+    depth = _usual_depth(packed)
     # At a category node, `trace` descends once for each bin.
     descents = 1 + len(trees.sets) / len(trees.values)
     slots = len(packed.cuts) * packed.n_channels
@@ -23,10 +27,7 @@ def descent_nanoseconds(packed: Packed) -> dict[str, float]:
 
 
 def steps_nanoseconds(packed: Packed) -> float:
-    trees = packed.trees
-    depth = 1.2 * math.log2(len(trees.values) / len(trees.first_channel))
-    operations = (
-        len(trees.nodes) * (1 + depth / 8) + 2 * packed.category_jumps
-    ) * trees.values.shape[1]
+    operations = len(packed.nodes) * (1 + _usual_depth(packed) / 8) + 2 * packed.category_jumps
+    operations *= packed.trees.values.shape[1]
     cached = 0.13 * operations + 0.25 * len(packed.cuts) * packed.n_channels
     return float(cached if 4 * ROWS * len(packed.cuts) < CACHED_BYTES else 2 * cached)

@@ -168,10 +168,10 @@ class ForestEngine(MarginEngine):
         """For just these columns, as the kernel clears only the tables that it looks up."""
         n_bins = np.zeros_like(self._n_bins)
         n_bins[columns] = self._n_bins[columns]
-        key, cache = (self.device, n_bins.tobytes()), self._packed.cache
+        key, cache = n_bins.tobytes(), self._packed.cache
         kept = cache.get("stepper")  # read once: another thread may put its own there
         if kept is None or kept[0] != key:  # only the last, as a program can be large
-            kept = cache["stepper"] = key, Stepper(self._packed, n_bins, self.device)
+            kept = cache["stepper"] = key, Stepper(self._packed, n_bins)
         stepper: Stepper = kept[1]
         return stepper
 

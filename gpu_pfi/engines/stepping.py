@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpu_pfi.arrays import Array, HostArray
-from gpu_pfi.devices import Device, Workspace
+from gpu_pfi.devices import Workspace
 from gpu_pfi.engines.packing import Packed
 from gpu_pfi_kernels import program as compiler
 from gpu_pfi_kernels.steps import ROWS, Program, steps
@@ -13,8 +13,7 @@ from gpu_pfi_kernels.trees import Trees
 class Stepper:
     """The step functions of some columns. `n_bins` is 0 for the others."""
 
-    def __init__(self, packed: Packed, n_bins: HostArray, device: Device) -> None:
-        self._device = device
+    def __init__(self, packed: Packed, n_bins: HostArray) -> None:
         trees = packed.trees
         tables = (np.cumsum([compiler.FIRST_BIN + len(n_bins), *n_bins])).astype(np.int32)
         notes = np.empty((np.diff(trees.roots).max(), compiler.N_NOTES), np.int64)
@@ -41,7 +40,7 @@ class Stepper:
     def program(self, lookups: HostArray) -> Program:
         """`lookups` has a row for each variant: its number, its column or -1, and its source."""
         by_column = lookups[np.argsort(lookups[:, 1], kind="stable")]
-        return self._program._replace(lookups=self._device.put(by_column, np.int32))
+        return self._program._replace(lookups=by_column.astype(np.int32, "C"))
 
     def run(
         self,
