@@ -28,12 +28,14 @@ def merges(monkeypatch):
     return found
 
 
-def case(library, seed, n_rows=150, n_classes=0):
+def case(library, seed, n_rows=150, n_classes=0, on_edges=False):
     rng = np.random.default_rng(seed)
     size = N_FITTED + n_rows
     X = rng.normal(size=(size, 10))
     X[:, 3], X[:, 5:] = rng.integers(4, size=size), np.eye(5)[rng.integers(5, size=size)]
     y = X[:, [0, 1, 2, 5, 6, 7, 9]] @ rng.normal(size=7) + X[:, 3] % 2 * X[:, 1] + X[:, 8] * X[:, 0]
+    if on_edges:
+        tree_cases.put_on_edges(rng, X[N_FITTED:], X[:N_FITTED])
     X[:, 4] = rng.random(size) < 0.2
     X[X[:, 4] == 1, 2], y = np.nan, y + X[:, 4]
     X[rng.random(size) < 0.1, 3] = np.nan
@@ -69,6 +71,22 @@ def test_merged_groups_equal_the_loop_on_every_kernel(library, seed, merges):
 @pytest.mark.parametrize("library", ["lightgbm", "RandomForest"])
 def test_exact_values_of_merged_groups_equal_all_pairs(library, merges):
     check_exact(*case(library, 1, 40), GROUPS, ["mse", "mae"], True, "forest", "cpu")
+    assert merges and all(merges)
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm", "RandomForest", "HistGradientBoosting"])
+def test_merged_values_on_and_beside_thresholds_equal_the_loop(library, merges):
+    model, X, y = case(library, 0, on_edges=True)
+    check(model, X, y, GROUPS)
+    assert merges and all(merges)
+
+
+def test_ties_stay_ties_in_merged_groups(merges):
+    model, X, y = case("RandomForest", 0, n_classes=2)
+    model.set_params(n_estimators=2, max_depth=4).fit(X, y)
+    assert len(np.unique(model.predict_proba(X)[:, 1])) < len(X) / 3
+    for metric in "auc", "pr_auc", "accuracy":
+        check(model, X, y, GROUPS, metric)
     assert merges and all(merges)
 
 
