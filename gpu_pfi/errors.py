@@ -9,6 +9,10 @@ class Unsupported(Exception):
     """A fast engine cannot serve this model or data. The message is the reason, as a clause."""
 
 
+class EngineFailure(Unsupported):
+    """A reader or a fast engine failed on a model that it should serve, so the user is warned."""
+
+
 class FallbackWarning(UserWarning):
     """The answer is right, but came by a slower way than the model or machine promised."""
 

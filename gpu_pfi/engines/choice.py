@@ -13,15 +13,11 @@ from gpu_pfi.engines.margins import transformed_groups
 from gpu_pfi.engines.packing import Packed, pack
 from gpu_pfi.engines.stacked import StackedEngine
 from gpu_pfi.engines.trust import disagreement
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import Model, adapt
 from gpu_pfi.models.forms import Forest, Linear
 from gpu_pfi.models.pipelines import Split, split_pipeline
 from gpu_pfi.models.readers import read
-
-
-class Mismatch(Unsupported):
-    """An engine that should have served the model failed the check against it."""
 
 
 class Reading:
@@ -39,7 +35,9 @@ class Reading:
         try:
             return read(self.split.final if self.split else self.model.original)
         except Unsupported as reason:
-            return Unsupported(str(reason))  # its traceback would keep the callers' arrays alive
+            return type(reason)(str(reason))  # its traceback would keep the callers' arrays alive
+        except Exception as error:
+            return EngineFailure(f"the model could not be read ({type(error).__name__}: {error})")
 
     @cached_property
     def _packed(self) -> Packed:
@@ -51,7 +49,7 @@ class Reading:
         form = self.form
         engine: Engine
         if isinstance(form, Unsupported):
-            raise Unsupported(str(form))
+            raise type(form)(str(form))
         if isinstance(form, Forest) and asked != "linear":
             engine = ForestEngine(job, form, self.split, self._packed)
         elif isinstance(form, Linear) and asked != "forest":
@@ -61,7 +59,7 @@ class Reading:
         if fault := disagreement(engine, self.model, given):
             if isinstance(engine, LinearEngine) and engine.rounds_visibly():
                 raise Unsupported("its terms cancel, so that its own rounding shows")
-            raise Mismatch(fault)
+            raise EngineFailure(fault)
         return engine
 
     def stacked_engine(self, job: Job) -> Engine:

@@ -1,7 +1,6 @@
 """The steps from a model to its results, which entry points take all at once or one by one."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from gpu_pfi.devices import Device, holding
@@ -9,7 +8,7 @@ from gpu_pfi.engines.choice import Reading
 from gpu_pfi.evaluation import placing
 from gpu_pfi.evaluation.fallback import allow_stacked, on_fastest
 from gpu_pfi.evaluation.reporting import check_results_fit, make_result
-from gpu_pfi.metrics import catalogue, selection
+from gpu_pfi.metrics import selection
 from gpu_pfi.metrics.base import CallingScorer, Scorer
 from gpu_pfi.models import Model, adapt, check_columns
 from gpu_pfi.options import Keywords, checked_options
@@ -47,30 +46,20 @@ class Evaluation:
         adapted, table = adapt(model), self.data.table
         if getattr(table.view(slice(0, 0)) if not table.named else None, "ndim", 2) == 2:
             check_columns(adapted, table.names, table.named)
-        definitions = self._metrics.values()
-        needs = [each.outputs[0] for each in definitions if each and each.outputs]
+        needs = selection.needs_of(self._metrics.values())
 
         def sample() -> Any:
             with self.data.table_for(adapted).stack(slice(0, 8)).swapped([]) as rows:
                 return rows
 
         with holding(table.gpu_index).active():
-            settled = adapted.settle(needs if all(definitions) else None, self.data.labels, sample)
+            settled = adapted.settle(needs, self.data.labels, sample)
         return Reading(settled, table.names)
 
     def bind_metrics(self, model: Model, device: Device) -> list[Scorer]:
         options = self.options
         targets = self.data.targets(model.classes, device)
-        if options.pos_label is not None and not targets.classes:
-            raise ValueError("pos_label is for classifiers, and this is not one. Leave it out.")
-        if options.pos_label is not None and options.pos_label not in targets.classes:
-            raise ValueError(
-                f"pos_label={options.pos_label!r} is not one of the model's classes, which are "
-                f"{targets.classes[:10]}. Pass one of them, or None."
-            )
-        automatic = replace(catalogue.automatic(len(targets.classes)), pos_label=options.pos_label)
-        definitions = [each or automatic for each in self._metrics.values()]
-        scorers = [selection.bind(each, model, targets) for each in definitions]
+        scorers = selection.bind_all(self._metrics.values(), model, targets, options.pos_label)
         for scorer in scorers:
             selection.check_serves(scorer, options.exact, *self.by_row)
         return scorers

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpu_pfi.engines.choice import Mismatch
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.warning import warn_of_fallback
 
 Found = TypeVar("Found")
@@ -22,7 +21,7 @@ def on_fastest(asked: str, attempt: Callable[[bool], Found]) -> tuple[Found, str
         except Unsupported as refusal:
             reason = str(refusal)
             allow_stacked(asked, reason)
-            if isinstance(refusal, Mismatch):
+            if isinstance(refusal, EngineFailure):
                 warn_of_fallback(f"The stacked engine is used instead of a faster one: {reason}.")
     return attempt(False), reason
 

@@ -50,7 +50,7 @@ def make_job(data: Prepared, scorers: Sequence[Scorer], limit: int, held: int) -
 def fast_engine(reading: Reading, data: Prepared, job: Job, limit: int) -> Engine:
     """Raises `Unsupported`."""
     if isinstance(reading.form, Unsupported):  # before the table is moved for nothing
-        raise Unsupported(str(reading.form))
+        raise type(reading.form)(str(reading.form))
     transforms = reading.split is not None and reading.split.transform is not None
     placed = for_model(reading, data, job) if transforms else _on_device(data, job, limit)
     return reading.fast_engine(placed, data.table, data.options.engine)

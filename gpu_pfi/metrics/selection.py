@@ -1,7 +1,7 @@
 """From the `metric` option to scorers."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -130,6 +130,27 @@ def _define_scorer(scorer: Any, name: str, pos_label: Hashable) -> Definition:
 
 def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
     return {name: each.default for name, each in inspect.signature(function).parameters.items()}
+
+
+def needs_of(definitions: Collection[Definition | None]) -> list[Output] | None:
+    """Each metric's first choice of output, as `Model.settle` takes them."""
+    needs = [each.outputs[0] for each in definitions if each and each.outputs]
+    return needs if all(definitions) else None
+
+
+def bind_all(
+    definitions: Collection[Definition | None], model: Model, targets: Targets, pos_label: Hashable
+) -> list[Scorer]:
+    """A scorer for each definition. None stands for "auto"."""
+    if pos_label is not None and not targets.classes:
+        raise ValueError("pos_label is for classifiers, and this is not one. Leave it out.")
+    if pos_label is not None and pos_label not in targets.classes:
+        raise ValueError(
+            f"pos_label={pos_label!r} is not one of the model's classes, which are "
+            f"{targets.classes[:10]}. Pass one of them, or None."
+        )
+    automatic = replace(catalogue.automatic(len(targets.classes)), pos_label=pos_label)
+    return [bind(each or automatic, model, targets) for each in definitions]
 
 
 def bind(definition: Definition, model: Model, targets: Targets) -> Scorer:

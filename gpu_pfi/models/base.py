@@ -52,6 +52,10 @@ class Model(ABC):
     rowwise: bool = False
     """Known to predict each row independently of the others and to leave its input alone."""
 
+    def is_network_of(self, X: Any) -> bool:
+        """Whether it is a torch module that gets these rows as a tensor, and so sees no index."""
+        return False
+
     @abstractmethod
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
         """Predict a container of rows, with as few calls of the model as these outputs need."""

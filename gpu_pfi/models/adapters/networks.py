@@ -52,6 +52,9 @@ class Network(Function):
             self.gpu = "able" if on_cuda else "never"
             self.gpu_index = self._device.index if on_cuda else None
 
+    def is_network_of(self, X: Any) -> bool:
+        return True
+
     def predicting(self) -> AbstractContextManager[object]:
         return _evaluating(self._module, self.gpu_index)
 
