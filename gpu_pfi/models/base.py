@@ -33,6 +33,9 @@ class Model(ABC):
     outputs: frozenset[Output]
     """What `predict` can be asked for. Empty until `settle` where the task is None."""
 
+    off_scale: str | None = None
+    """A clause that says why its values are not on the scale of y, so that "auto" must refuse."""
+
     feature_names: Sequence[Hashable] | None = None
     n_features: int | None = None
     """What the model was fitted on, where it says."""
