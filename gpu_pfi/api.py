@@ -1,4 +1,4 @@
-"""The entry points: each is a few lines over `Evaluator`."""
+"""The main function, and the donors that it uses."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Literal, Unpack, overload
@@ -8,7 +8,9 @@ import numpy as np
 from gpu_pfi.arrays import HostArray
 from gpu_pfi.devices import Device
 from gpu_pfi.donors import Shuffles
-from gpu_pfi.evaluator import Evaluator, OneMetric, SeveralMetrics
+from gpu_pfi.evaluation import Evaluation
+from gpu_pfi.evaluation.reporting import as_asked
+from gpu_pfi.evaluator import OneMetric, SeveralMetrics
 from gpu_pfi.options import BesideMetric, is_whole, require
 from gpu_pfi.results import Comparison, Result
 
@@ -42,7 +44,8 @@ def permutation_importance(
     seed: int | None = None,
     device: str = "auto",
     engine: Literal["auto", "stacked", "forest", "linear"] = "auto",
-    n_jobs: int = -1,
+    batch_size: int | None = None,
+    n_jobs: int | None = None,
     memory_limit: float | None = None,
     progress: bool | Literal["auto"] = "auto",
 ) -> Result | Comparison:
@@ -68,7 +71,7 @@ def permutation_importance(
     sample_weight
         A weight for each row. It stays with the row that receives a value.
     pos_label
-        The positive class of two. By default the model's second.
+        The class to score against the rest. With two classes, by default the model's second.
     conditional
         Shuffle a feature only among rows that resemble each other in the other features.
     confidence
@@ -81,8 +84,12 @@ def permutation_importance(
         "auto", "cpu", "cuda" or one such as "cuda:1".
     engine
         "auto", "stacked", "forest" or "linear". Naming one that cannot serve raises.
+    batch_size
+        The most rows in one call of the model. Passing it says that each row is predicted
+        independently of the others, which lets a function or a custom step be called faster.
     n_jobs
-        CPU workers; -1 is all cores.
+        How many cores to use; None and -1 are all. A number also lets a model or scorer that
+        threads cannot share be copied to that many processes.
     memory_limit
         Bytes of working memory. By default half of what is free.
     progress
@@ -100,7 +107,7 @@ def permutation_importance(
     >>> result.to_frame()["percentage"].to_dict()
     {1: 100.0, 0: 0.0}
     """
-    evaluator: Evaluator[Result | Comparison] = Evaluator(
+    evaluation = Evaluation.of(
         X,
         y,
         metric=metric,
@@ -115,11 +122,12 @@ def permutation_importance(
         seed=seed,
         device=device,
         engine=engine,
+        batch_size=batch_size,
         n_jobs=n_jobs,
         memory_limit=memory_limit,
         progress=progress,
     )
-    return evaluator(model)
+    return as_asked(evaluation.evaluate(evaluation.read(model)), metric)
 
 
 def permutations(n_rows: int, n_repeats: int, seed: int) -> HostArray:

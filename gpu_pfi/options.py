@@ -28,7 +28,8 @@ class BesideMetric(TypedDict, total=False):
     seed: int | None
     device: str
     engine: Literal["auto", "stacked", "forest", "linear"]
-    n_jobs: int
+    batch_size: int | None
+    n_jobs: int | None
     memory_limit: float | None
     progress: bool | Literal["auto"]
 
@@ -53,13 +54,23 @@ class Options:
     seed: Any = None
     device: str = "auto"
     engine: str = "auto"
-    n_jobs: int = -1
+    batch_size: int | None = None
+    n_jobs: int | None = None
     memory_limit: Any = None
     progress: Any = "auto"
 
     @property
     def exact(self) -> bool:
         return isinstance(self.n_repeats, str)
+
+    @property
+    def n_threads(self) -> int:
+        n_jobs = int(self.n_jobs or -1)
+        return n_jobs if n_jobs > 0 else max(1, _count_cores() + 1 + n_jobs)
+
+    @property
+    def n_processes(self) -> int:
+        return 1 if self.n_jobs is None else self.n_threads
 
 
 def require(holds: bool, argument: str, value: object, allowed: str) -> None:
@@ -85,7 +96,7 @@ def checked_seed(seed: Any) -> int:
 
 
 def checked_options(keywords: Mapping[str, Any]) -> Options:
-    """With the seed drawn and `n_jobs` counted."""
+    """With the seed drawn."""
     known = [field.name for field in fields(Options)]
     for name in keywords.keys() - known:
         hint = "Did you mean 'seed'?" if name == "random_state" else nearest_names(name, known)
@@ -116,7 +127,14 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
             _is_one_of(given.engine, "auto", "stacked", "forest", "linear"),
             '"auto", "stacked", "forest" or "linear"',
         ),
-        "n_jobs": (is_whole(given.n_jobs) and given.n_jobs != 0, "a count, or -1 for all cores"),
+        "batch_size": (
+            given.batch_size is None or is_whole(given.batch_size, 1),
+            "a number of rows from 1 up, or None",
+        ),
+        "n_jobs": (
+            given.n_jobs is None or (is_whole(given.n_jobs) and given.n_jobs != 0),
+            "a count, -1 for all cores, or None",
+        ),
         "memory_limit": (
             given.memory_limit is None or _is_real(given.memory_limit, 0, math.inf),
             "a number of bytes, such as 2**30, or None",
@@ -138,9 +156,8 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
         )
     if given.confidence and given.n_repeats == 1:
         raise ValueError('confidence needs n_repeats of 2 or more, or "exact".')
-    n_jobs = given.n_jobs if given.n_jobs > 0 else max(1, _count_cores() + 1 + given.n_jobs)
     n_repeats = given.n_repeats if given.exact else int(given.n_repeats)
-    return replace(given, seed=checked_seed(given.seed), n_jobs=int(n_jobs), n_repeats=n_repeats)
+    return replace(given, seed=checked_seed(given.seed), n_repeats=n_repeats)
 
 
 @cache

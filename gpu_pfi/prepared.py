@@ -129,7 +129,7 @@ class Prepared:
             shuffles, held = GivenDonors(table, device), size
         if not self.options.conditional:
             return shuffles, held
-        n_jobs = self.options.n_jobs
+        n_jobs = self.options.n_threads
         strata = self._keep(
             "strata", Device(), lambda: find_strata(self.table, self.groups, n_jobs)
         )
@@ -140,7 +140,7 @@ class Prepared:
         n_rows, repeats = shuffles.n_rows, np.arange(shuffles.n_repeats)
         if isinstance(device, Gpu) or n_rows * len(repeats) < 50_000:
             return shuffles.table(repeats, slice(0, n_rows))
-        table, n_jobs = np.empty((len(repeats), n_rows), np.int64), self.options.n_jobs
+        table, n_jobs = np.empty((len(repeats), n_rows), np.int64), self.options.n_threads
 
         def fill(rows: slice) -> None:
             table[:, rows] = shuffles.table(repeats, rows)

@@ -12,6 +12,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import gpu_pfi
+from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.integrations import sklearn as drop_in
 from gpu_pfi.options import Keywords, Options
 
@@ -42,9 +43,11 @@ def test_every_list_of_the_options_agrees(monkeypatch):
     assert {name: get_type_hints(function)[name] for name in defaults} == get_type_hints(Keywords)
     assert set(defaults) <= set(inspect.getdoc(function).splitlines())
 
-    monkeypatch.setattr("gpu_pfi.api.Evaluator", lambda X, y, **options: lambda model: options)
-    given = {name: object() for name in defaults}
-    assert function(None, X, Y, **given) == given
+    passed, given = {}, {name: object() for name in defaults}
+    evaluation = Evaluation.of(X, Y)
+    monkeypatch.setattr(Evaluation, "of", lambda X, y, **all_: passed.update(all_) or evaluation)
+    function(Ridge().fit(X, Y), X, Y, **given)
+    assert passed == given
 
 
 def test_an_evaluator_is_only_made_and_called():

@@ -41,7 +41,7 @@ def make_job(data: Prepared, scorers: Sequence[Scorer], limit: int, held: int) -
         max(len(targets.classes), targets.n_targets),
         scorers[0].device,
         max(free, TO_BUILD_AN_ENGINE),
-        data.options.n_jobs,
+        data.options.n_threads,
         owed=max(TO_BUILD_AN_ENGINE - free, 0),
         kernels_used=data.kernels_used,
     )

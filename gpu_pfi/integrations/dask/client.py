@@ -61,7 +61,7 @@ def evaluate(
     told: Any = {
         name: getattr(options, name) for name in ("metric", "n_repeats", "pos_label", "engine")
     }
-    told["n_jobs"] = keywords.get("n_jobs", -1)  # each worker counts its own threads
+    told["n_jobs"] = options.n_jobs or -1  # each worker counts its own threads
     # The model goes as it was given, since adapters need not pickle.
     tasks.install(Resident(Brief(model, told, data.names, data.groups, data.n_rows, data.observed)))
     with progress_line(options.progress) as progress:

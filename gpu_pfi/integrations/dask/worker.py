@@ -71,7 +71,7 @@ class Excerpt:
     def __init__(self, resident: Resident, terms: Terms, X: Block, observed: Observed) -> None:
         brief, worker, self._terms = resident.brief(), get_worker(), terms
         keywords: Keywords = {**brief.keywords, "device": terms.device}
-        if (n_jobs := keywords.get("n_jobs", -1)) < 0:
+        if (n_jobs := keywords.get("n_jobs") or -1) < 0:
             keywords["n_jobs"] = max(1, worker.state.nthreads + 1 + n_jobs)
         options = checked_options(keywords)
         self.data = Prepared(
