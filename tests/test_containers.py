@@ -199,11 +199,11 @@ def test_a_row_takes_its_donors_whole_sequence(shape, device):
 
 @pytest.mark.parametrize("estimator", [Ridge, SVR])
 @pytest.mark.parametrize("index", [np.arange(N)[::-1], np.arange(N) % 3, [f"r{y}" for y in Y]])
-def test_rows_pair_by_position(index, estimator):
+def test_rows_with_other_index_labels_pair_by_position(index, estimator):
     frame, weights = pd.DataFrame(COLUMNS, index), np.linspace(0, 2, N)
-    model = estimator().fit(frame, Y)
+    model, y = estimator().fit(frame, Y), pd.Series(Y, np.arange(N) + 1)
     result = gpu_pfi.permutation_importance(
-        model, frame, pd.Series(Y), sample_weight=pd.Series(weights, np.arange(N) + 5), **RUN
+        model, frame, y, sample_weight=pd.Series(weights, np.arange(N) + 5), **RUN
     )
     assert_matches(result, loop(lambda X: model_score(model, X, Y, "rmse", weights), frame), 1e-9)
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, Self, Unpack
 
+from gpu_pfi.data.pairing import check_same_order
 from gpu_pfi.devices import Device, holding
 from gpu_pfi.engines.choice import Reading
 from gpu_pfi.evaluation import placing
@@ -36,6 +37,8 @@ class Evaluation:
 
     @classmethod
     def of(cls, X: Any, y: Any, **options: Unpack[Keywords]) -> Self:
+        check_same_order(X, y, "y")
+        check_same_order(X, options.get("sample_weight"), "sample_weight")
         return cls(prepare(X, y, checked_options(options)))
 
     def __reduce__(self) -> tuple[Any, ...]:
