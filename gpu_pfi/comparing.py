@@ -7,13 +7,18 @@ import numpy as np
 
 from gpu_pfi.arrays import HostArray, to_host
 from gpu_pfi.data import Table, as_table, as_vector
+from gpu_pfi.data.pairing import check_same_order
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.features import Columns
-from gpu_pfi.metrics.selection import is_several
-from gpu_pfi.options import Keywords
+from gpu_pfi.metrics.selection import automatic, define_all, is_several
+from gpu_pfi.models import Model
+from gpu_pfi.options import Keywords, Options
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.results.comparison import By
-from gpu_pfi.targets import Unscorable
+from gpu_pfi.targets import Unscorable, check_labels
+
+# How the names begin of the metrics that are the same for either of two classes.
+_SYMMETRIC = "auc", "roc_auc", "brier", "neg_brier"
 
 
 def side_by_side(
@@ -38,14 +43,41 @@ def compare_models(
     """Several models on the same rows and shuffles, keyed as in `models`.
 
     The options are those of `permutation_importance`. With several metrics a key is
-    `(name, metric)`.
+    `(name, metric)`. `metric="auto"` must choose the same metric for all the models.
     """
     if not isinstance(models, Mapping) or not models:
         raise TypeError('models must be a dict of one or more models, such as {"name": model}.')
     evaluation = Evaluation.of(X, y, **options)
     readings = {name: evaluation.read(model) for name, model in models.items()}
-    results = {name: evaluation.evaluate(readings.pop(name)) for name in models}
+    _check_same_metric({name: each.model for name, each in readings.items()}, evaluation.options)
+    results = {}
+    for name in models:
+        results[name] = evaluation.evaluate(readings.pop(name))
+        _check_same_positive(results)
     return side_by_side(results, evaluation.options.metric, "model")
+
+
+def _check_same_metric(models: Mapping[Any, Model], options: Options) -> None:
+    if all(definition for _, definition in define_all(options.metric, options.pos_label)):
+        return
+    chosen = {name: automatic(model, options.pos_label).name for name, model in models.items()}
+    if len(set(chosen.values())) > 1:
+        raise ValueError(
+            f"metric='auto' would score the models in different units: {chosen}. Name a metric "
+            "that suits them all, such as 'accuracy' for classifiers. To set a classifier beside "
+            "a regressor, wrap one in gpu_pfi.Predictor so that both give the same kind of output."
+        )
+
+
+def _check_same_positive(results: Mapping[Any, Mapping[Hashable, Result]]) -> None:
+    """Each model's default positive class is its own second, if it has two."""
+    for key, first in next(iter(results.values())).items():
+        positives = {name: each[key].pos_label for name, each in results.items()}
+        if len(set(positives.values())) > 1 and not first.metric.startswith(_SYMMETRIC):
+            raise ValueError(
+                f"metric {first.metric!r} has another positive class for each model: {positives}. "
+                "Pass pos_label."
+            )
 
 
 def compare_subgroups(
@@ -57,11 +89,15 @@ def compare_subgroups(
     label form the subgroup None. A subgroup that cannot be scored is listed in `skipped`, with the
     reason. The options are those of `permutation_importance`.
     """
+    for argument, values in ("y", y), ("sample_weight", options.get("sample_weight")), ("by", by):
+        check_same_order(X, values, argument)
     given = as_table(X)
     members = _members(by, given)
     everyone: Keywords = {**options, "n_samples": None}
     whole = Evaluation.of(given, y, **everyone)
     reading, data = whole.read(model), whole.data
+    if reading.model.classes is not None:  # a wrong encoding is no fault of some subgroups
+        check_labels(data.labels(), reading.model.classes)
     features = options.get("features")
     if features is not None:  # it may be an iterator, which has been used up
         groups = zip(data.names, data.groups, strict=True)

@@ -37,9 +37,14 @@ def plot_permuted(
         features = {" + ".join(map(str, feature)): feature}
     evaluation = Evaluation.of(X, y, features=features, n_samples=n_samples, seed=seed)
     adapted, data = evaluation.read(model).model, evaluation.data
+    if adapted.off_scale:
+        raise ValueError(
+            f"plot_permuted cannot set this model's output against y: {adapted.off_scale}. Pass "
+            "gpu_pfi.Predictor(function, output='value') with a function that estimates y."
+        )
     targets = data.targets(adapted.classes, Device())
     output: Output = "probability" if targets.classes else "value"
-    if targets.n_targets > 1 or targets.unknown or output not in adapted.outputs:
+    if targets.n_targets > 1 or output not in adapted.outputs:
         raise ValueError(
             "plot_permuted needs one target, and a model that predicts its value or the "
             "probability of each of its classes. permutation_importance serves other models."
@@ -50,6 +55,11 @@ def plot_permuted(
     for swaps in ([], [swap]):
         with table.stack(rows).swapped(swaps) as shuffled, adapted.predicting():
             values = to_host(adapted.predict(shuffled, [output])[output]).copy()
+        if not targets.classes and values.shape[1] > 1:
+            raise ValueError(
+                f"The model predicts {values.shape[1]} values a row, and plot_permuted shows one. "
+                "Pass gpu_pfi.Predictor(function, output='value') with a function that picks y's."
+            )
         if targets.classes and values.shape[1] == 1:
             values = np.hstack([1 - values, values])
         shown.append(values[np.arange(len(values)), actual if targets.classes else 0])

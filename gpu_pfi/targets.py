@@ -23,6 +23,24 @@ def check_length(values: Array, n_rows: int, argument: str) -> None:
         )
 
 
+def check_labels(labels: HostArray, classes: HostArray) -> None:
+    """A label that the model lacks may be a new class or a wrong encoding, so it is refused."""
+    known = set(classes.tolist())
+    unknown = [label for label in labels.tolist() if label not in known]
+    if not unknown:
+        return
+    detector = (
+        " An outlier detector's are -1 for an outlier and 1 for the rest, so pass "
+        "numpy.where(is_outlier, -1, 1) for one."
+    )
+    raise Unscorable(
+        f"y holds {unknown[:5]}, but the model's classes are {classes.tolist()[:10]}. Encode y as "
+        "it was for fitting. If those labels really are new classes, drop their rows."
+        + detector
+        * (known == {-1, 1})
+    )
+
+
 def is_missing(values: Array) -> Array:
     if values.dtype.kind == "O":
         import pandas as pd
@@ -128,22 +146,14 @@ class Targets:
 
         self.classes: list[Hashable] = [] if classes is None else classes.tolist()
         """The model's classes; empty for regression."""
-        self.unknown: list[Hashable] = []
-        """Labels in y that the model does not have. Their positions follow those of its classes."""
         if classes is not None:
-            labels, known = observed.labels().tolist(), set(self.classes)
-            self.unknown = [label for label in labels if label not in known]
-            if self.unknown == labels:
-                raise Unscorable(
-                    f"y holds {labels[:5]}, but the model's classes are {self.classes[:5]}. "
-                    "Encode y as it was for fitting."
-                )
+            check_labels(observed.labels(), classes)
 
     @cached_property
     def truth(self) -> Array:
         """(targets, rows): float64 values, or int32 positions of classes."""
         if self.classes:
-            return self.device.put(self.observed.positions(self.classes + self.unknown).T)
+            return self.device.put(self.observed.positions(self.classes).T)
         return self.device.put(_as_numbers(self.observed.y, "y").T)
 
     @property
@@ -157,7 +167,7 @@ class Targets:
 
     @cached_property
     def class_weights(self) -> HostArray:
-        """The summed weight of each class, the unknown ones included."""
+        """The summed weight of each class."""
         weights = self.weights if len(self.weights) else None
-        n_labels = len(self.classes) + len(self.unknown)
+        n_labels = len(self.classes)
         return to_host(self.device.xp.bincount(self.truth[0], weights, n_labels)).astype(float)

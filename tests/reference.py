@@ -45,20 +45,21 @@ def score(metric, y, predicted, classes=None, weights=None, pos_label=None):
         return function(np.asarray(y, float), np.asarray(predicted, float), **weighted)
     y, classes = np.asarray(y), list(classes)
     positive = classes[-1] if pos_label is None else pos_label
+    one_class = len(classes) == 2 or pos_label is not None
     if metric == "accuracy":
         return metrics.accuracy_score(y, predicted, **weighted)
     if metric == "mean_per_class_error":
         average = {"labels": np.unique(y), "average": "macro"}
         return 1 - metrics.recall_score(y, predicted, **average, **weighted)
     if metric in LABEL:
-        average = {"pos_label": positive} if len(classes) == 2 else {"average": "macro"}
+        average = {"labels": [positive] if one_class else None, "average": "macro"}
         function = getattr(metrics, f"{metric}_score")
         return function(y, predicted, zero_division=0, **average, **weighted)
     if metric == "logloss":
         positions = [classes.index(label) for label in y]
         own = predicted[:, 1] if len(classes) == 2 else predicted
         return metrics.log_loss(positions, own, labels=range(len(classes)), **weighted)
-    scored = [positive] if len(classes) == 2 else classes
+    scored = [positive] if one_class else classes
     if metric == "brier":
         losses = [(predicted[:, classes.index(c)].astype(float) - (y == c)) ** 2 for c in scored]
         return np.average(sum(losses), weights=weights)

@@ -95,7 +95,7 @@ def test_regression_metrics(n_targets, weighted, device):
 
 @weighted_or_not
 @pytest.mark.parametrize("ties", [False, True], ids=["distinct", "ties"])
-@pytest.mark.parametrize(("n_classes", "pos_label"), [(2, None), (2, "ash"), (4, None)])
+@pytest.mark.parametrize(("n_classes", "pos_label"), [(2, None), (2, "ash"), (4, None), (4, "elm")])
 def test_classification_metrics(n_classes, pos_label, ties, weighted, device):
     check_metrics(*classification(n_classes, ties), CLASSIFICATION, device, weighted, pos_label)
 
@@ -132,13 +132,14 @@ def test_a_class_that_no_row_has_is_left_out_as_in_scikit_learn(weighted, device
     check_metrics(model, X[y != "oak"], y[y != "oak"], CLASSIFICATION, device, weighted)
 
 
-def test_a_label_that_the_model_lacks_counts_as_wrong_or_is_refused(device):
+def test_a_label_that_the_model_lacks_is_refused_until_its_rows_are_dropped(device):
     model, X, y = classification(3)
     y[:7] = "oak"
-    check_metrics(model, X, y, reference.LABEL, device, weighted=False)
-    for name in reference.PROBABILITY:
-        with pytest.raises(ValueError, match="oak"):
-            run(model, X, y, device, metric=name)
+    own = gpu_pfi.Metric(metrics.cohen_kappa_score, greater_is_better=True)
+    for metric in *CLASSIFICATION, "auto", "f1_weighted", own, lambda model, X, y: 0.0:
+        with pytest.raises(ValueError, match=r"y holds \['oak'\].*drop their rows"):
+            run(model, X, y, device, metric=metric)
+    check_metrics(model, X[7:], y[7:], CLASSIFICATION, device, weighted=False)
 
 
 @pytest.mark.parametrize("name", ["auc", "pr_auc"])

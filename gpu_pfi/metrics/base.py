@@ -25,16 +25,13 @@ class Definition:
     """None suits both."""
 
     pos_label: Hashable = None
-    """None is the model's second class."""
+    """The class that is scored against the rest. None is the second of two, or all of many."""
 
     negated: bool = False
     """Reported with its sign changed, as by scikit-learn's `neg_` scorers."""
 
     otherwise: "Definition | None" = None
     """What to use instead where this does not suit the model or the targets."""
-
-    given_positive: "Callable[[Hashable], Definition] | None" = None
-    """For a metric that must be told a two-class model's positive class."""
 
 
 class Unsuited(ValueError):
@@ -94,19 +91,16 @@ class Scorer:
             )
 
     def check_known_classes(self) -> None:
-        if self.targets.unknown:
-            raise Unsuited(
-                f"y holds {self.targets.unknown[:5]}, for which the model gives no probability: "
-                f"its classes are {self.targets.classes[:10]}. Encode y as it was for fitting. If "
-                "those labels really are new classes, drop their rows."
-            )
+        """`Targets` has refused any other."""
 
     def choose_positive(self) -> None:
         classes, label = self.targets.classes, self.definition.pos_label
-        if len(classes) == 2:
-            if label is not None and label not in classes:
-                raise Unsuited(f"pos_label={label!r} is not one of the model's classes, {classes}.")
-            self.positive = 1 if label is None else classes.index(label)
+        if label is None:
+            self.positive = 1 if len(classes) == 2 else None
+        elif label in classes:
+            self.positive = classes.index(label)
+        else:
+            raise Unsuited(f"pos_label={label!r} is not one of the model's classes, {classes}.")
 
     def of_class(self, predictions: Array, position: int) -> Array:
         """One class's probabilities or decisions, as (variants, rows)."""

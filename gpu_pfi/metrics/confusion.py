@@ -58,7 +58,7 @@ class MeanPerClassError(BalancedAccuracy):
 
 
 class PerClass(Confusion):
-    """The positive class's figure with two classes, unless `macro`; else the mean of all."""
+    """The positive class's figure if there is one, unless `macro`; else the mean of all."""
 
     def __init__(
         self, definition: Definition, targets: Targets, output: Output, macro: bool = False

@@ -1,7 +1,7 @@
 """Users' own metrics and scikit-learn's scorers. They run on the host, one variant at a time."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, partial
 from typing import Any, get_args
@@ -29,7 +29,8 @@ class Metric:
     function
         Called as `function(y_true, y_pred)` on NumPy arrays, with `sample_weight=` if there are
         weights. It returns one number. With two classes, probabilities and decisions are those of
-        the positive class alone; with more there is a column for each.
+        the positive class alone. With more there is a column for each, unless `pos_label` is
+        given: then they are that class's alone, and `y_true` is 1 for it and 0 for the rest.
     greater_is_better
         True for a score, False for an error. It is never guessed.
     needs
@@ -67,13 +68,17 @@ def define_metric(metric: Metric) -> Definition:
     )
 
 
-def define_scorer(scorer: Any, name: str) -> Definition:
-    """For a scorer from `make_scorer`, which needs nothing of the model but its predictions."""
+def define_scorer(scorer: Any, name: str, one_class: bool) -> Definition:
+    """For a scorer from `make_scorer`, which needs nothing of the model but its predictions.
+
+    With `one_class` it is shown the positive class as 1 and the rest as 0.
+    """
     methods = scorer._response_method
     methods = [methods] if isinstance(methods, str) else methods
     outputs = tuple(output for method in methods for output in METHODS[method])
     best = 0.0 if scorer._sign < 0 else None
-    return Definition(name, partial(_Scorer, scorer), outputs, greater_is_better=True, best=best)
+    build = partial(_OneClassScorer if one_class else _Scorer, scorer)
+    return Definition(name, build, outputs, greater_is_better=True, best=best)
 
 
 def define_caller(function: Callable[..., Any], name: str) -> Definition:
@@ -119,11 +124,13 @@ class _OfPredictions(_OnHost, WholeScorer):
         scores = [self._score(variant[None]) for variant in to_host(predictions)]
         return self.device.put(np.array(scores))
 
-    def _as_predicted(self, predictions: HostArray) -> HostArray:
+    def _as_predicted(self, predictions: HostArray, classes: list[Hashable]) -> HostArray:
         columns = _flat(predictions[0].T.copy())
-        if self.output != "label":
-            return columns
-        return np.asarray(self.targets.classes)[columns]
+        return np.asarray(classes)[columns] if self.output == "label" else columns
+
+    def _mark_positive_rows(self) -> None:
+        positions = self.targets.observed.positions(self.targets.classes)
+        self._y = (_flat(to_host(positions)) == self.positive).astype(int)
 
     @abstractmethod
     def _score(self, predictions: HostArray) -> float: ...
@@ -136,11 +143,13 @@ class _Function(_OfPredictions):
         super().__init__(function, definition, targets, output)
         if output in ("probability", "decision"):
             self.choose_positive()
+        if self.positive is not None and len(targets.classes) > 2:
+            self._mark_positive_rows()
 
     def _score(self, predictions: HostArray) -> float:
         if self.positive is not None:
             predictions = self.of_class(predictions, self.positive)[:, None]
-        return self._call((), (self._as_predicted(predictions),))
+        return self._call((), (self._as_predicted(predictions, self.targets.classes),))
 
 
 class _Scorer(_OfPredictions):
@@ -148,22 +157,43 @@ class _Scorer(_OfPredictions):
         self, function: Callable[..., Any], definition: Definition, targets: Targets, output: Output
     ) -> None:
         super().__init__(function, definition, targets, output)
-        if definition.pos_label in targets.classes:
+        self._classes = targets.classes
+        if len(targets.classes) == 2 and definition.pos_label in targets.classes:
             self.choose_positive()
 
     def _score(self, predictions: HostArray) -> float:
-        classes = self.targets.classes
+        classes = self._classes
         if self.output == "probability" and len(classes) == 2:
             predictions = np.stack([self.of_class(predictions, position) for position in (0, 1)], 1)
         elif self.output == "decision" and len(classes) == 2:
             predictions = self.of_class(predictions, 1)[:, None]
-        answer = self._as_predicted(predictions)
+        answer = self._as_predicted(predictions, classes)
         method = next(name for name, outputs in METHODS.items() if self.output in outputs)
         stand_in = _stand_in(bool(classes))()
         vars(stand_in).update({method: _named(lambda X: answer, method)})
         if classes:
             stand_in.classes_ = np.asarray(classes)
         return self._call((stand_in, None), ())
+
+
+class _OneClassScorer(_Scorer):
+    """Left alone, scikit-learn would take the label 1 or the greater one, and refuse many."""
+
+    def __init__(
+        self, function: Callable[..., Any], definition: Definition, targets: Targets, output: Output
+    ) -> None:
+        super().__init__(function, definition, targets, output)
+        self.choose_positive()
+        if self.positive is not None:
+            self._mark_positive_rows()
+            self._classes = [0, 1]
+
+    def _score(self, predictions: HostArray) -> float:
+        if self.positive is not None and self.output == "label":
+            predictions = (predictions == self.positive).astype(int)
+        elif self.positive is not None:
+            predictions = self.of_class(predictions, self.positive)[:, None]
+        return super()._score(predictions)
 
 
 class _Caller(_OnHost, CallingScorer):

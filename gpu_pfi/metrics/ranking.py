@@ -1,4 +1,4 @@
-"""Metrics of how the rows are ranked. With many classes, the mean of each against the rest."""
+"""Metrics of how the rows are ranked. With no positive class, the mean of each against the rest."""
 
 import math
 from functools import cached_property
@@ -19,13 +19,17 @@ class Ranking(WholeScorer):
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self.check_one_target()
-        self.check_known_classes()
         self.choose_positive()
         present = np.flatnonzero(targets.class_weights).tolist()
         if len(present) < 2:
             raise Unscorable(
                 f"metric {definition.name!r} needs rows of two classes, but all are of class "
                 f'{targets.classes[present[0]]!r}. Pass more rows, or use metric="logloss".'
+            )
+        if self.positive not in (None, *present):
+            raise Unscorable(
+                f"metric {definition.name!r} needs rows of pos_label={definition.pos_label!r}, and "
+                'there are none. Pass more rows, or use metric="brier".'
             )
         self._ranked: list[int] = present if self.positive is None else [self.positive]
         # Each class's rows are one stretch of this order, and the rest are the two around it.
@@ -71,22 +75,24 @@ class AveragePrecision(Ranking):
 
 
 class RocArea(Ranking, RowLosses):
-    """A row's loss is the share of the other class that it is ranked wrongly against, scaled so
-    that each class's rows weigh as much as all rows. Each class then has the mean 1 - AUC."""
+    """A row's loss is the share of the other side, positive or not, that it is ranked wrongly
+    against, scaled so that each side weighs as much as all rows. Each then has the mean 1 - AUC."""
 
     roc = True
 
     def check_rows(self, option: str) -> None:
         if self.positive is None:
             raise Unsuited(
-                f"{option} serves metric {self.definition.name!r} with two classes only. "
-                'Use metric="logloss".'
+                f"{option} serves metric {self.definition.name!r} for one class against the rest. "
+                'Pass pos_label, or use metric="logloss".'
             )
 
     @cached_property
     def centre(self) -> Array:  # type: ignore[override]
-        scales = self.targets.total_weight / self.targets.class_weights
-        return self.device.put(scales)[self.targets.truth[0]]
+        weights = self.targets.class_weights
+        is_positive = np.arange(len(weights)) == self.positive
+        sides = np.where(is_positive, weights, weights[~is_positive].sum())
+        return self.device.put(self.targets.total_weight / sides)[self.targets.truth[0]]
 
     def distances(self, predictions: Array, rows: slice) -> Distances:
         assert self.positive is not None

@@ -1,7 +1,7 @@
 """From the `metric` option to scorers."""
 
 import inspect
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,11 @@ from gpu_pfi.errors import nearest_names
 from gpu_pfi.metrics import catalogue, custom
 from gpu_pfi.metrics.base import Definition, RowLosses, Scorer, SumScorer, Unsuited
 from gpu_pfi.models import Model, Output
-from gpu_pfi.targets import Targets, Unscorable
+from gpu_pfi.models.adapters.scales import refusal
+from gpu_pfi.targets import Targets
+
+# scikit-learn's scorers of one class whose functions take no `pos_label`.
+_OF_SECOND_CLASS = "roc_auc", "positive_likelihood_ratio", "neg_negative_likelihood_ratio"
 
 
 def is_several(metric: object) -> bool:
@@ -49,17 +53,17 @@ def _define(metric: Any, pos_label: Hashable) -> Definition | None:
         if name not in get_scorer_names():
             hint = nearest_names(metric, [*catalogue.BY_NAME, *get_scorer_names()])
             raise ValueError(f"metric={metric!r} is unknown. {hint}")
-
-        def named(positive: Hashable) -> Definition:
-            return _define_scorer(get_scorer(name), name, positive)
-
-        # Left alone, scikit-learn would take the label 1, wherever that is among the classes.
-        return replace(named(pos_label), given_positive=named if pos_label is None else None)
+        scorer = get_scorer(name)
+        if name in _OF_SECOND_CLASS or _takes_positive(scorer):
+            return _define_scorer(scorer, name, pos_label, one_class=True)
+        return _define_scorer(scorer, name, None)
     if type(metric).__name__ == "_Scorer" and is_instance(
         metric, "sklearn.metrics._scorer", "_Scorer"
     ):
         name = ("neg_" if metric._sign < 0 else "") + custom.name_of(metric._score_func)
-        return _define_scorer(metric, name, None)
+        default = _parameters(metric._score_func).get("pos_label")
+        own = metric._kwargs.get("pos_label", default) if _takes_positive(metric) else None
+        return _define_scorer(metric, name, own)
     if callable(metric) and _takes_model(metric):
         return custom.define_caller(metric, custom.name_of(metric))
     raise TypeError(
@@ -79,13 +83,22 @@ def _takes_model(function: Callable[..., Any]) -> bool:
     return not third or "weight" not in third[0]
 
 
-def _define_scorer(scorer: Any, name: str, pos_label: Hashable) -> Definition:
-    """A built-in metric where it is sure to equal the scorer, else the scorer itself."""
+def _takes_positive(scorer: Any) -> bool:
+    """A mean over the classes of labels accepts a `pos_label`, and ignores it."""
+    of_labels = scorer._response_method == "predict"
+    averaged = of_labels and scorer._kwargs.get("average", "binary") != "binary"
+    return not averaged and "pos_label" in {*_parameters(scorer._score_func), *scorer._kwargs}
+
+
+def _define_scorer(
+    scorer: Any, name: str, positive: Hashable, one_class: bool = False
+) -> Definition:
+    """A built-in metric where it is sure to equal the scorer, else the scorer itself.
+
+    With `one_class` the positive class is chosen as for a built-in metric, not by the scorer.
+    """
     function, options = scorer._score_func, dict(scorer._kwargs)
-    takes_positive = "pos_label" in _parameters(function)
-    if pos_label is not None and takes_positive and options.get("average", "binary") == "binary":
-        options["pos_label"] = scorer._kwargs["pos_label"] = pos_label  # a name's scorer is a copy
-    itself = replace(custom.define_scorer(scorer, name), pos_label=options.get("pos_label"))
+    itself = replace(custom.define_scorer(scorer, name, one_class), pos_label=positive)
     module = getattr(function, "__module__", None) or ""
     built_in = catalogue.BY_FUNCTION.get(custom.name_of(function))
     if not built_in or not module.startswith("sklearn.metrics"):
@@ -97,7 +110,7 @@ def _define_scorer(scorer: Any, name: str, pos_label: Hashable) -> Definition:
     if not built_in.outputs or not set(built_in.outputs) <= set(itself.outputs):
         return itself
 
-    positive = options.pop("pos_label", _parameters(function).get("pos_label"))
+    options.pop("pos_label", None)
     two_classes_only = built_in.name in ("auc", "pr_auc", "precision", "recall", "f1", "brier")
     if options == {"average": "macro"} and built_in.outputs == ("label",):
         built_in, two_classes_only, options = catalogue.macro(built_in), False, {}
@@ -109,9 +122,10 @@ def _define_scorer(scorer: Any, name: str, pos_label: Hashable) -> Definition:
 
     def build_if_equal(definition: Definition, targets: Targets, output: Output) -> Scorer:
         ranked = built_in.name in ("auc", "pr_auc", "logloss", "brier")
-        if (two_classes_only and len(targets.class_weights) != 2) or (
-            ranked and not targets.class_weights.all()
-        ):
+        two = len(targets.classes) == 2
+        if one_class and (two or positive is not None):
+            return build(definition, targets, output)
+        if (two_classes_only and not two) or (ranked and not targets.class_weights.all()):
             raise Unsuited
         return build(definition, targets, output)
 
@@ -149,19 +163,46 @@ def bind_all(
             f"pos_label={pos_label!r} is not one of the model's classes, which are "
             f"{targets.classes[:10]}. Pass one of them, or None."
         )
-    automatic = replace(catalogue.automatic(len(targets.classes)), pos_label=pos_label)
-    return [bind(each or automatic, model, targets) for each in definitions]
+    scorers = [bind(each or automatic(model, pos_label), model, targets) for each in definitions]
+    if pos_label is not None:
+        _check_positive_is_used(scorers, pos_label)
+    return scorers
+
+
+def automatic(model: Model, pos_label: Hashable) -> Definition:
+    """What "auto" stands for. It depends on the model, and never on the rows."""
+    if model.off_scale:
+        raise ValueError(refusal(model.off_scale))
+    chosen = catalogue.automatic(0 if model.classes is None else len(model.classes))
+    if pos_label is not None:
+        chosen = catalogue.BY_NAME["auc"]
+    if model.classes is not None and not model.outputs & set(chosen.outputs):
+        chosen = catalogue.BY_NAME["accuracy"]
+    return replace(chosen, pos_label=pos_label)
+
+
+def _check_positive_is_used(scorers: Sequence[Scorer], pos_label: Hashable) -> None:
+    """Several metrics may share a `pos_label` that only some of them have a use for."""
+    classes = scorers[0].targets.classes
+    if any(each.positive == classes.index(pos_label) for each in scorers):
+        return
+    for scorer in scorers:
+        if (own := scorer.definition.pos_label) not in (None, pos_label):
+            raise ValueError(
+                f"pos_label={pos_label!r}, but metric {scorer.definition.name!r} is a scorer with "
+                f"its own positive class, {own!r}. Pass pos_label to make_scorer instead, or name "
+                "the metric."
+            )
+    # Of two classes, either against the rest is the same question for a metric of all classes.
+    if len(classes) > 2:
+        raise ValueError(
+            f"pos_label={pos_label!r} would change nothing: {[s.definition.name for s in scorers]} "
+            f"score all {len(classes)} classes together. Leave it out, or use a metric of one "
+            "class: 'precision', 'recall', 'f1', or with probabilities 'auc', 'pr_auc' or 'brier'."
+        )
 
 
 def bind(definition: Definition, model: Model, targets: Targets) -> Scorer:
-    numbered = any(is_instance(model.original, name, "Booster") for name in ("xgboost", "lightgbm"))
-    if numbered and targets.unknown:
-        raise Unscorable(
-            f"y holds {targets.unknown[:5]}, but a Booster knows its classes only as the numbers "
-            f"0 to {len(targets.classes) - 1}. Encode y as those, or drop the other rows."
-        )
-    if definition.given_positive and len(targets.classes) == 2:
-        definition = definition.given_positive(targets.classes[1])
     try:
         return definition.build(definition, targets, _choose_output(definition, model, targets))
     except Unsuited:
@@ -177,7 +218,7 @@ def _choose_output(definition: Definition, model: Model, targets: Targets) -> Ou
     if served and definition.task in (None, model.task):
         # With many classes only probabilities compare one row with another.
         many = len(targets.classes) > 2 and definition.task and "probability" in served
-        return "probability" if many else served[0]
+        return "probability" if many and served[0] == "decision" else served[0]
     suited = [
         name
         for name, other in catalogue.BY_NAME.items()

@@ -1,6 +1,5 @@
 """Where LightGBM and CatBoost depart from scikit-learn's conventions."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.estimators import Estimator
 from gpu_pfi.models.adapters.functions import Function
 from gpu_pfi.models.adapters.outputs import without_tensor
+from gpu_pfi.models.adapters.scales import lightgbm_objective, why_off_scale
 from gpu_pfi.models.adapters.traits import is_multilabel
 from gpu_pfi.models.base import Output
 
@@ -22,15 +22,13 @@ class LightGBMBooster(Function):
     sums_to_one = False  # multiclassova
 
     def __init__(self, booster: Any) -> None:
-        # `params` may hold any alias of the objective, or none; the model's text is canonical.
-        header = booster.model_to_string(num_iteration=1).partition("\nfeature_names=")[0]
-        found = re.search(r"^objective=(\w+)", header, re.MULTILINE)
-        objective = found[1] if found else "custom"
+        objective = lightgbm_objective(booster)
         if objective in ("binary", "multiclass", "multiclassova"):
             classes = np.arange(max(booster.num_model_per_iteration(), 2))
             super().__init__(booster, booster.predict, "probability", classes)
         else:
             super().__init__(booster, booster.predict, None if objective == "custom" else "value")
+            self.off_scale = why_off_scale(booster)
         self._written = "model.predict"
         self.feature_names, self.n_features = fitted_columns(booster)
 

@@ -4,13 +4,14 @@ import copy
 import sys
 from collections.abc import Collection
 from contextlib import nullcontext
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, on_gpu, to_host
-from gpu_pfi.models.adapters import meaning, traits
+from gpu_pfi.arrays import Array, HostArray, is_instance, on_gpu, to_host
+from gpu_pfi.models.adapters import meaning, scales, traits
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.outputs import (
     as_array,
@@ -54,6 +55,10 @@ class Estimator(Model):
         scores = {name for name in _SCORES if hasattr(estimator, METHODS[name])}
         if declared == "regressor":
             self.task, self.outputs = "regression", frozenset({"value"})
+        elif declared == "outlier_detector" and _marks_outliers_negative(estimator):
+            # Its decision grows towards the inliers, which makes them the second class.
+            self.task, self.classes = "classification", np.array([-1, 1])
+            self.outputs = frozenset({"label", *(scores & {"decision"})})
         elif declared == "classifier" or (declared is None and (scores or classes is not None)):
             self.task = "classification"
             if isinstance(classes, list | tuple) and hasattr(classes[0], "shape"):
@@ -68,11 +73,20 @@ class Estimator(Model):
                 scores.discard("decision")
             self.outputs = frozenset({"label", *scores})
 
+    @cached_property
+    def off_scale(self) -> str | None:  # type: ignore[override]
+        return scales.why_off_scale(self.original)
+
     def settle(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Model:
         if self.task == "regression" or self.classes is not None:
             return self
         if self.task is None and needs is not None and not needs:
             return self
+        if self.task is None and needs is None and self.off_scale:
+            raise ValueError(
+                f"{scales.refusal(self.off_scale)} gpu_pfi.Predictor(model.predict, output=...) "
+                "says so too."
+            )
         settled = copy.copy(self)
         if self.task is None:
             output = meaning.bare_output(needs, "model.predict")
@@ -141,6 +155,12 @@ class Estimator(Model):
             check_probabilities(scores, sums=False)
             self._checked_on_gpu = on_gpu(scores)
         return scores
+
+
+def _marks_outliers_negative(detector: Any) -> bool:
+    """Other libraries' detectors, such as PyOD's, declare the same type and score the other way."""
+    finals = scales.final_estimators(detector)
+    return all(is_instance(final, "sklearn.base", "OutlierMixin") for final in finals)
 
 
 def _on_host(classes: Any) -> HostArray:

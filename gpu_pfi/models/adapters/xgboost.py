@@ -17,6 +17,7 @@ from gpu_pfi.models.adapters.outputs import (
     logits_to_probabilities,
     without_tensor,
 )
+from gpu_pfi.models.adapters.scales import why_off_scale
 from gpu_pfi.models.adapters.traits import xgboost_settings
 from gpu_pfi.models.base import Model, Output
 
@@ -88,6 +89,7 @@ class XGBoostModel(Model):
         self.classes = np.arange(max(int(sizes["num_class"]), 2)) if classifies else None
         if not classifies:
             self.outputs = frozenset({"value"})
+            self.off_scale = why_off_scale(model)
         elif objective == "binary:logitraw" and not wrapped:
             self.outputs = frozenset(() if self._multilabel else ("decision",))
         elif self._multilabel:

@@ -1,0 +1,135 @@
+"""Whether a model's values are on the scale of y, so that an error such as RMSE means something.
+
+The objectives listed are those known to be. One that a library adds later is not trusted.
+"""
+
+import json
+import re
+from typing import Any
+
+from gpu_pfi.arrays import is_instance
+from gpu_pfi.models.adapters.traits import declared_type, library_of, xgboost_settings
+
+_XGBOOST = {
+    *("reg:squarederror", "reg:linear", "reg:squaredlogerror", "reg:pseudohubererror"),
+    *("reg:absoluteerror", "reg:quantileerror", "reg:expectileerror"),
+    *("reg:gamma", "reg:tweedie", "count:poisson"),
+    *("reg:logistic", "binary:logistic", "binary:hinge"),
+}
+_LIGHTGBM = {
+    *("regression", "regression_l1", "huber", "fair", "quantile", "mape"),
+    *("poisson", "gamma", "tweedie", "binary", "cross_entropy"),
+}
+_CATBOOST = {
+    *("RMSE", "MAE", "MAPE", "RMSPE", "Huber", "LogCosh", "Lq", "Quantile", "Expectile"),
+    *("MultiRMSE", "MultiRMSEWithMissingValues"),
+}
+_CATBOOST_LOGARITHMS = {"Poisson", "Tweedie"}
+
+_SURVIVAL_LIBRARIES = {"sksurv", "lifelines", "pycox", "xgbse"}
+_SURVIVAL_METHODS = "predict_survival_function", "predict_cumulative_hazard_function"
+_UNSUPERVISED = {"clusterer", "density_estimator", "DensityEstimator"}
+
+# Where scikit-learn's wrappers keep what makes their prediction. The first that is there counts,
+# since an ensemble also keeps an unfitted template, and a stack's last model rescales the others.
+_PREDICTING = "best_estimator_", "final_estimator_", "regressor_", "estimators_", "estimator_"
+
+_CUSTOM = "it has a custom objective, so its values may be margins"
+
+
+def final_estimators(model: Any) -> list[Any]:
+    """The estimators whose predictions a pipeline, search or other wrapper passes on."""
+    inner: Any = None
+    if is_instance(model, "sklearn.pipeline", "Pipeline"):
+        inner = model.steps[-1][1]
+    elif is_instance(model, "sklearn.frozen", "FrozenEstimator"):
+        inner = model.estimator
+    elif declared_type(model) != "classifier":
+        ours = library_of(getattr(model, "predict", None)) == "sklearn"
+        names = _PREDICTING if ours else _PREDICTING[:1]
+        inner = next((getattr(model, name) for name in names if hasattr(model, name)), None)
+    parts = inner if isinstance(inner, list) else [inner]
+    # A forest's trees are many, and say nothing that the forest does not.
+    parts = [p for p in parts if hasattr(p, "predict") and not hasattr(p, "tree_")]
+    return [final for part in parts for final in final_estimators(part)] or [model]
+
+
+def why_off_scale(model: Any) -> str | None:
+    """The clause for `Model.off_scale`; None where nothing is known against the model."""
+    return next(filter(None, map(_of_estimator, final_estimators(model))), None)
+
+
+def refusal(off_scale: str) -> str:
+    return (
+        f"metric='auto' cannot compare this model's output with y: {off_scale}. Pass "
+        "metric=gpu_pfi.Metric(function, greater_is_better=...) with a function of (y, prediction) "
+        "that suits the model, such as a concordance index, NDCG or the loss that it was trained "
+        "on. If its output does estimate y, say so by naming a metric such as 'rmse'."
+    )
+
+
+def _of_estimator(model: Any) -> str | None:
+    declared = declared_type(model)
+    if any(hasattr(model, name) for name in _SURVIVAL_METHODS) or any(
+        library_of(kind) in _SURVIVAL_LIBRARIES for kind in type(model).__mro__
+    ):
+        return "it is a survival model, which may predict a risk and whose y may be censored"
+    if declared in _UNSUPERVISED:
+        return "it numbers its clusters in its own way, which metric='adjusted_rand_score' allows"
+    if declared == "classifier":
+        return None
+    if is_instance(model, "xgboost", "Booster", "XGBModel"):
+        return _of_xgboost(model)
+    if is_instance(model, "lightgbm", "Booster", "LGBMModel"):
+        objective = lightgbm_objective(getattr(model, "booster_", model))
+        return _CUSTOM if objective == "custom" else _unless_among(objective, _LIGHTGBM)
+    if is_instance(model, "catboost", "CatBoost"):
+        return _of_catboost(model)
+    return None
+
+
+def lightgbm_objective(booster: Any) -> str:
+    # `params` may hold any alias of the objective, or none; the model's text is canonical.
+    header = booster.model_to_string(num_iteration=1).partition("\nfeature_names=")[0]
+    found = re.search(r"^objective=(\w+)", header, re.MULTILINE)
+    return found[1] if found else "custom"
+
+
+def _unless_among(objective: str, on_scale: set[str]) -> str | None:
+    if objective in on_scale:
+        return None
+    return f"its objective is {objective!r}, whose predictions are not known to estimate y"
+
+
+def _of_xgboost(model: Any) -> str | None:
+    wrapped = is_instance(model, "xgboost", "XGBModel")
+    if wrapped and callable(model.objective):
+        return _CUSTOM
+    settings = xgboost_settings(model.get_booster() if wrapped else model)
+    objective, sizes = settings["objective"], settings["learner_model_param"]
+    for name in "quantile", "expectile":
+        levels = objective.get(f"{name}_loss_param", {}).get(f"{name}_alpha", "")
+        if "," in levels:
+            return f"it predicts several {name}s of y"
+    # A Booster records a custom objective as the default one. The only trace is that the intercept
+    # was to be estimated and kept its starting value. A wrapper has one only if set or loaded.
+    intercepts = {float(each) for each in sizes["base_score"].strip("[]").split(",")}
+    unestimated = sizes.get("boost_from_average") == "1" and intercepts == {0.5}
+    forgets = not wrapped or model.base_score is not None
+    if objective["name"] == "reg:squarederror" and unestimated and forgets:
+        return "its intercept is XGBoost's initial 0.5, which is the sign of a custom objective"
+    return _unless_among(objective["name"], _XGBOOST)
+
+
+def _of_catboost(model: Any) -> str | None:
+    recorded = dict(model.get_metadata())
+    # A sum of models keeps its loss, but no parameters.
+    loss = json.loads(recorded.get("params", "{}")).get("loss_function")
+    name = (loss or json.loads(recorded.get("loss_function", "{}"))).get("type", "unrecorded")
+    if name.startswith("PythonUserDefined"):
+        return _CUSTOM
+    # Only a CatBoostRegressor whose own parameters name such a loss undoes the logarithm.
+    if name in _CATBOOST_LOGARITHMS:
+        kind = getattr(model, "_get_default_prediction_type", None)
+        return None if kind and kind() == "Exponent" else "it predicts the logarithm of y"
+    return _unless_among(name, _CATBOOST)
