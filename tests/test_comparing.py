@@ -79,7 +79,7 @@ def test_y_may_be_a_name_and_features_an_iterator():
 @pytest.mark.parametrize("kind", ["object", "category", "string", "float"])
 def test_rows_without_a_label_form_a_subgroup(kind):
     names = [1.5, np.nan, 0.5] if kind == "float" else ["west", None, "east"]
-    by = pd.Series([names[site] for site in X.site], dtype=kind)
+    by = pd.Series([names[site] for site in X.site], X.index, dtype=kind)
     comparison = gpu_pfi.compare_subgroups(MODELS["linear"], X, Y, by, seed=0)
     assert list(comparison) == [names[2], names[0], None]
     rows = X.site.to_numpy() == 1

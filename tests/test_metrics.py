@@ -95,7 +95,7 @@ def test_regression_metrics(n_targets, weighted, device):
 
 @weighted_or_not
 @pytest.mark.parametrize("ties", [False, True], ids=["distinct", "ties"])
-@pytest.mark.parametrize(("n_classes", "pos_label"), [(2, None), (2, "ash"), (4, None), (4, "elm")])
+@pytest.mark.parametrize(("n_classes", "pos_label"), [(2, None), (2, "ash"), (4, None), (4, "ash")])
 def test_classification_metrics(n_classes, pos_label, ties, weighted, device):
     check_metrics(*classification(n_classes, ties), CLASSIFICATION, device, weighted, pos_label)
 

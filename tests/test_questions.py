@@ -478,6 +478,63 @@ def test_subgroups_share_the_automatic_metric_whichever_classes_they_hold():
     assert (comparison["all"].metric, list(comparison.skipped)) == ("auc", ["one", "two"])
 
 
+def test_one_class_of_many_is_scored_on_a_cluster():
+    distributed, arrays = pytest.importorskip("distributed"), pytest.importorskip("dask.array")
+    from gpu_pfi.integrations.dask import permutation_importance
+
+    settings = {"processes": False, "n_workers": 2, "dashboard_address": None}
+    cases = (["auto", "f1", "brier", "jaccard"], 2), (["recall", "neg_brier_score"], "exact")
+    model, rows = (
+        ensemble.ExtraTreesClassifier(3, max_depth=3, random_state=0),
+        arrays.from_array(X, 40),
+    )
+    model.fit(X, THREE)
+    with distributed.Client(**settings):
+        for metric, n_repeats in cases:
+            options = {"metric": metric, "n_repeats": n_repeats, "pos_label": "top", "seed": 0}
+            found = permutation_importance(model, rows, THREE, sample_weight=WEIGHTS, **options)
+            for key, expected in run(model, THREE, sample_weight=WEIGHTS, **options).items():
+                assert found[key].pos_label == "top"
+                reference.assert_matches(found[key], (expected.baseline, expected.scores), 1e-9)
+        with pytest.raises(Unscorable, match=r"y holds \['new'\]"):
+            permutation_importance(model, rows, np.append(THREE[1:], "new"), metric="accuracy")
+
+
+# The advice of the other errors about metrics
+
+PAIR = LogisticRegression().fit(X, TWO)
+# The model, the call that is refused, the advice, and the change that follows it.
+ADVICE = [
+    (MANY, {"y": THREE, "metric": "mse"}, "Choose from.*'brier'", {"metric": "brier"}),
+    (LinearSVC().fit(X, TWO), {"y": TWO, "metric": "logloss"}, "from.*'auc'", {"metric": "auc"}),
+    (PAIR, {"y": TWO, "metric": "f1", "pos_label": 2}, "Pass one of them", {"pos_label": 0}),
+    (PAIR, {"y": TWO + 1, "metric": "f1"}, "Encode y as it was", {"y": TWO}),
+    (PAIR, {"y": np.eye(2)[TWO], "metric": "auc"}, "Pass labels", {"y": TWO}),
+    (PAIR, {"y": 0 * TWO, "metric": "auc"}, '"logloss"', {"metric": "logloss"}),
+    (PAIR, {"y": TWO, "metric": "auc", "n_repeats": "exact"}, "number of repeats", RUN),
+    (PAIR, {"y": TWO, "metric": "f1", "confidence": 0.9}, '"brier"', {"metric": "brier"}),
+    (MANY, {"y": THREE, "metric": "auc", "confidence": 0.9}, "pos_label", {"pos_label": "low"}),
+    (Ridge().fit(X, TWO), {"y": TWO, "metric": "mae", "pos_label": 1}, "out", {"pos_label": None}),
+]
+
+
+@pytest.mark.parametrize(("model", "call", "advice", "change"), ADVICE)
+def test_following_an_errors_advice_gives_the_right_answer(model, call, advice, change):
+    with pytest.raises(ValueError, match=advice):
+        run(model, **call)
+    call = call | change
+    asked = call["y"], call["metric"], None, call.get("pos_label")
+    assert_is_loop(run(model, **call), lambda X: reference.model_score(model, X, *asked))
+
+
+def test_a_boosters_proportions_are_ranked_once_declared_as_probabilities():
+    booster = xgb_train({"objective": "reg:logistic"}, TWO)
+    with pytest.raises(ValueError, match=r"is for classification.*gpu_pfi\.Predictor"):
+        run(booster, TWO, metric="auc")
+    result = run(gpu_pfi.Predictor(booster.inplace_predict, output="probability"), TWO)
+    assert_is_loop(result, lambda X: metrics.roc_auc_score(TWO, booster.inplace_predict(X)))
+
+
 # Index labels in another order
 
 INDEXES = {

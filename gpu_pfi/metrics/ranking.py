@@ -24,12 +24,13 @@ class Ranking(WholeScorer):
         if len(present) < 2:
             raise Unscorable(
                 f"metric {definition.name!r} needs rows of two classes, but all are of class "
-                f'{targets.classes[present[0]]!r}. Pass more rows, or use metric="logloss".'
+                f"{targets.classes[present[0]]!r}. Pass more rows, or use a metric that ranks "
+                'nothing, such as "logloss" or "accuracy".'
             )
         if self.positive not in (None, *present):
             raise Unscorable(
                 f"metric {definition.name!r} needs rows of pos_label={definition.pos_label!r}, and "
-                'there are none. Pass more rows, or use metric="brier".'
+                'there are none. Pass more rows or, with probabilities, use metric="brier".'
             )
         self._ranked: list[int] = present if self.positive is None else [self.positive]
         # Each class's rows are one stretch of this order, and the rest are the two around it.
@@ -84,7 +85,7 @@ class RocArea(Ranking, RowLosses):
         if self.positive is None:
             raise Unsuited(
                 f"{option} serves metric {self.definition.name!r} for one class against the rest. "
-                'Pass pos_label, or use metric="logloss".'
+                'Pass pos_label, or use a metric such as "logloss" or "accuracy".'
             )
 
     @cached_property
