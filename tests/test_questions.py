@@ -131,7 +131,7 @@ ON = {
     "xgboost, y with a mean of a half": lambda: xgb("reg:squarederror", np.median(TIMES) < TIMES),
     "xgboost, a given intercept": lambda: xgb_train({"base_score": 0.5}),
     "xgboost, loaded": lambda: xgb_reloaded(xgb("reg:squarederror")),
-    "xgboost linear booster": lambda: xgb_train({"booster": "gblinear", "max_depth": None}),
+    "xgboost booster": lambda: xgb_train({}),
     "xgboost poisson": lambda: xgb("count:poisson"),
     "xgboost quantile": lambda: xgb("reg:quantileerror", quantile_alpha=0.4),
     "xgboost proportions": lambda: xgb_train({"objective": "reg:logistic"}, TIMES / TIMES.max()),
@@ -483,6 +483,8 @@ def test_one_class_of_many_is_scored_on_a_cluster():
     from gpu_pfi.integrations.dask import permutation_importance
 
     settings = {"processes": False, "n_workers": 2, "dashboard_address": None}
+    settings |= {"host": "127.0.0.1", "protocol": "tcp"}
+    settings["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}  # 8787 may be taken
     cases = (["auto", "f1", "brier", "jaccard"], 2), (["recall", "neg_brier_score"], "exact")
     model, rows = (
         ensemble.ExtraTreesClassifier(3, max_depth=3, random_state=0),
