@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, partial
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ METHODS: dict[str, tuple[Output, ...]] = {
     "predict_proba": ("probability",),
     "decision_function": ("decision",),
 }
+_NEEDS = tuple(output for outputs in METHODS.values() for output in outputs)
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Metric:
             raise TypeError(f"function={self.function!r} is not a function of (y_true, y_pred).")
         if not isinstance(self.greater_is_better, bool | np.bool_):
             raise TypeError(f"greater_is_better={self.greater_is_better!r} must be True or False.")
-        if self.needs is not None and self.needs not in get_args(Output):
-            raise ValueError(f"needs={self.needs!r} must be None or one of {get_args(Output)}.")
+        if self.needs is not None and self.needs not in _NEEDS:
+            raise ValueError(f"needs={self.needs!r} must be None or one of {_NEEDS}.")
 
 
 def define_metric(metric: Metric) -> Definition:
