@@ -582,7 +582,7 @@ def test_indices_stay_integers(torch):
 def test_modes_and_random_state_survive_a_failing_network(torch):
     class Failing(torch.nn.Module):
         def forward(self, X):
-            raise KeyError(torch.rand(1), self.training, torch.is_inference_mode_enabled())
+            raise KeyError(torch.rand(1), self.training, not torch.is_grad_enabled())
 
     network, state = Failing(), torch.get_rng_state()
     with pytest.raises(KeyError, match="False, True"):

@@ -34,7 +34,9 @@ class ImportanceCallback(Recorder, Callback):  # type: ignore[misc]
     on_result
         Called with `(step, result)`.
     output, classes
-        What `forward` returns, as in `Predictor`. Needed only where the metric leaves it open.
+        What the module returns, as in `Predictor`. Needed only where the metric leaves it open.
+    forward
+        `forward(module, X)` says how to call the module, as in `Predictor`.
     **options
         Those of `permutation_importance`. `memory_limit` is 512 MiB unless given.
 
@@ -54,13 +56,17 @@ class ImportanceCallback(Recorder, Callback):  # type: ignore[misc]
         on_result: OnResult | None = None,
         output: Returns | None = None,
         classes: Any = None,
+        forward: Callable[[Any, Any], Any] | None = None,
         **options: Unpack[Keywords],
     ) -> None:
         require(unit in ("step", "epoch"), "unit", unit, '"step" or "epoch"')
         require(output is not None or classes is None, "classes", classes, "output= with it")
         super().__init__(X, y, every=every, on_result=on_result, **options)
         self.unit = unit
-        self._predictor = output and Predictor(torch.nn.Identity(), output=output, classes=classes)
+        self._predictor = None
+        if output is not None or forward is not None:
+            stand_in = torch.nn.Identity()
+            self._predictor = Predictor(stand_in, output=output, classes=classes, forward=forward)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         strategy = trainer.strategy
@@ -87,4 +93,4 @@ class ImportanceCallback(Recorder, Callback):  # type: ignore[misc]
         # `forward` may draw from NumPy or Python. The module's own GPU generator is put back by
         # every evaluation, and asking for the others' would wake GPUs that this rank does not use.
         with isolate_rng(include_cuda=False):
-            return work(replace(self._predictor, function=model) if self._predictor else model)
+            return work(replace(self._predictor, model=model) if self._predictor else model)

@@ -28,7 +28,7 @@ _TABLE = [
     (_score("r2", distances.Determination, "value"), "r2_score"),
     (_score("auc", ranking.RocArea, *_RANKED), "roc_auc_score"),
     (_score("pr_auc", ranking.AveragePrecision, *_RANKED), "average_precision_score"),
-    (_error("logloss", distances.LogLoss, "probability"), "log_loss"),
+    (_error("logloss", distances.LogLoss, "logit", "probability"), "log_loss"),
     (_error("brier", distances.Brier, "probability"), "brier_score_loss"),
     (_score("accuracy", distances.Accuracy, "label"), "accuracy_score"),
     (_score("precision", confusion.Precision, "label"), "precision_score"),

@@ -10,6 +10,9 @@ from gpu_pfi.models import Output
 from gpu_pfi.targets import Targets
 from gpu_pfi_kernels.sums import CHUNK, TOGETHER, sum_distances
 
+# Adapters pass an infinite logit on as a huge one, which lifts a mean over any rows above this.
+_INFINITE_LOSS = 1e20
+
 
 class MeanDistance(SumScorer, RowLosses):
     """A subclass says what the distances are, and may turn their means into something else."""
@@ -111,24 +114,55 @@ class Determination(_CurvedError):
 
 
 class LogLoss(MeanDistance):
+    """Probabilities are clipped, as in scikit-learn. Logits need no clipping."""
+
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self.check_one_target()
         self.check_known_classes()
         self._truth, self._zeros = targets.truth, self.device.xp.zeros((1, targets.n_rows))
+        if output == "logit":
+            self.bytes_per_prediction = 24
 
     def distances(self, predictions: Array, rows: slice) -> Distances:
-        xp, truth = self.device.xp, self._truth[0, rows]
-        n_variants, _, n_rows = predictions.shape
+        losses = self._of_logits if self.output == "logit" else self._of_probabilities
+        return Distances(losses(predictions, self._truth[0, rows])[:, None], self._zeros, False)
+
+    def of_means(self, means: HostArray) -> HostArray:
+        if (means > _INFINITE_LOSS).any():
+            raise ValueError(
+                "The model's logits give some row's own class a probability of exactly 0, so the "
+                'log loss is infinite. Use metric="brier", or "neg_log_loss", which clips it.'
+            )
+        return super().of_means(means)
+
+    def _own_class(self, predictions: Array, truth: Array) -> Array:
+        xp, (n_variants, _, n_rows) = self.device.xp, predictions.shape
+        at = truth.astype(np.int64) * n_rows + xp.arange(n_rows)
+        return xp.take(predictions.reshape(n_variants, -1), at, axis=1)
+
+    def _of_probabilities(self, probabilities: Array, truth: Array) -> Array:
+        xp = self.device.xp
         if len(self.targets.classes) == 2:
-            own = self.of_class(predictions, 1) - (1 - truth).astype(predictions.dtype)
+            own = self.of_class(probabilities, 1) - (1 - truth).astype(probabilities.dtype)
             xp.abs(own, out=own)
         else:
-            at = truth.astype(np.int64) * n_rows + xp.arange(n_rows)
-            own = xp.take(predictions.reshape(n_variants, -1), at, axis=1)
+            own = self._own_class(probabilities, truth)
         epsilon = np.finfo(own.dtype).eps
-        xp.log(xp.clip(own, epsilon, 1 - epsilon, out=own), out=own)
-        return Distances(own[:, None], self._zeros, squared=False)
+        return xp.log(xp.clip(own, epsilon, 1 - epsilon, out=own), out=own)
+
+    def _of_logits(self, logits: Array, truth: Array) -> Array:
+        """No exponent is positive, and `log1p` keeps the small loss of a confident row."""
+        xp = self.device.xp
+        if logits.shape[1] == 1:
+            against = logits[:, 0] * (1 - 2 * truth).astype(logits.dtype)
+            rest = xp.exp(-xp.abs(against))
+            return xp.maximum(against, 0, out=against) + xp.log1p(rest, out=rest)
+        shifted = logits - logits.max(axis=1, keepdims=True)
+        own = self._own_class(shifted, truth)
+        xp.exp(shifted, out=shifted)
+        shifted *= xp.arange(logits.shape[1])[:, None] != truth
+        return xp.log1p(shifted.sum(axis=1) + xp.expm1(own)) - own
 
 
 class Brier(MeanDistance):

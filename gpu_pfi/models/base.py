@@ -1,19 +1,23 @@
 """What engines and metrics know of a user's model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from gpu_pfi.arrays import Array, HostArray
+from gpu_pfi.models.modes import HeldModules
 
-Output: TypeAlias = Literal["value", "probability", "decision", "label"]
+Output: TypeAlias = Literal["value", "probability", "decision", "logit", "label"]
 """What a model can be asked for. For n rows, each is a NumPy or CuPy array of shape (n, k).
 
 - value: float32 or float64, a column for each target.
 - probability: float32 or float64, a column for each class; or, with two classes, a lone column
   for the second.
 - decision: float32 or float64, as `decision_function` gives it, or a network's logits.
+- logit: a decision whose sigmoid or softmax is the probability. With two classes it is a lone
+  column for the second.
 - label: int32 positions in `Model.classes`, a column for each target.
 """
 
@@ -55,6 +59,11 @@ class Model(ABC):
     rowwise: bool = False
     """Known to predict each row independently of the others and to leave its input alone."""
 
+    def for_data(self, rows: Callable[[], Any]) -> "Model":
+        """The model for the data that `rows()` gives whole. What it decides from that holds for
+        every later call, whichever rows the call has."""
+        return self
+
     def is_network_of(self, X: Any) -> bool:
         """Whether it is a torch module that gets these rows as a tensor, and so sees no index."""
         return False
@@ -73,5 +82,9 @@ class Model(ABC):
         return self
 
     def predicting(self) -> AbstractContextManager[object]:
-        """Held around all the predictions of one run."""
-        return nullcontext()
+        """Held around all the predictions of one run. Any torch module in the model evaluates."""
+        return nullcontext() if self.rowwise else self._held_modules.evaluating()
+
+    @cached_property
+    def _held_modules(self) -> HeldModules:
+        return HeldModules(self.original)

@@ -20,8 +20,9 @@ def adapt(model: Any) -> Model:
     if isinstance(model, type):
         raise TypeError(f"model is the class {model.__name__}. Pass a fitted instance of it.")
     if isinstance(model, Predictor):
-        kind = Function if network_of(model.function) is None else Network
-        return kind(model, model.function, model.output, model.classes)
+        if network_of(model.model) is None:
+            return Function(model, model.function, model.output, model.classes)
+        return Network(model, model.model, model.output, model.classes, model.forward)
     if network_of(model) is not None:
         return Network(model, model)
     check_fitted(model)
@@ -31,7 +32,8 @@ def adapt(model: Any) -> Model:
         return Function(model, model)
     raise TypeError(
         "model must be a function, or have predict, predict_proba or decision_function; "
-        f"got {type(model).__name__}."
+        f"got {type(model).__name__}. For any other, say how to call it with "
+        "gpu_pfi.Predictor(model, forward=lambda model, X: ...)."
     )
 
 

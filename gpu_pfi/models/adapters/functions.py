@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable, Collection
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, on_gpu, to_host
+from gpu_pfi.arrays import Array, HostArray, namespace, on_gpu, to_host
 from gpu_pfi.models.adapters import meaning
 from gpu_pfi.models.adapters.outputs import (
     as_array,
@@ -29,56 +30,94 @@ Returns: TypeAlias = Literal["value", "probability", "logit", "label"]
 _SERVED: dict[Returns, frozenset[Output]] = {
     "value": frozenset({"value"}),
     "probability": frozenset({"probability", "label"}),
-    "logit": frozenset({"decision", "probability", "label"}),
+    "logit": frozenset({"logit", "decision", "probability", "label"}),
     "label": frozenset({"label"}),
 }
 
+# An infinite logit, as of a masked class, stands for a probability and is no fault. This one gives
+# the same probability, and the difference of two is finite in float32.
+_LARGEST_LOGIT = 1e36
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, init=False)
 class Predictor:
-    """Says what a function or network returns.
+    """Says how to call a model, and what it returns.
 
     Parameters
     ----------
-    function : callable or torch.nn.Module
-        Takes rows of X and returns shape (n_rows,) or (n_rows, k).
+    model : callable or torch.nn.Module
+        Takes rows of X and returns shape (n_rows,) or (n_rows, k). With `forward` it may be any
+        object. `function` is another name for it.
     output : {"value", "probability", "logit", "label"}
         Probabilities and logits have a column for each class or, with two classes, a lone one for
-        the second.
+        the second. With `forward` it may be left out where the metric takes values or labels.
     classes : sequence, optional
         The classes, in the order of the columns. By default they are 0 to k - 1 if y holds only
         such numbers, and else the sorted values of y, of which there must be k.
+    forward : callable, optional
+        `forward(model, X)` calls the model and returns its predictions. A torch module is in eval
+        mode, without gradients, and X is a tensor on its device and dtype. Where X holds text, or
+        whole numbers that this dtype would change, a frame comes as it is and an array of numbers
+        as a tensor of its own dtype. Any other model gets X as it is.
 
     Examples
     --------
     >>> model = Predictor(lambda X: X[:, 0] - X[:, 1], output="logit", classes=["no", "yes"])
+    >>> model = Predictor(network, forward=lambda network, X: network(X)[0])  # doctest: +SKIP
     """
 
-    function: Callable[[Any], Any]
-    _: KW_ONLY
-    output: Returns
-    classes: Any = None
+    model: Any
+    output: Returns | None
+    classes: Any
+    forward: Callable[[Any, Any], Any] | None = None
 
-    def __post_init__(self) -> None:
-        if not callable(self.function):
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        output: Returns | None = None,
+        classes: Any = None,
+        forward: Callable[[Any, Any], Any] | None = None,
+        function: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if model is not None and function is not None:
+            raise TypeError("model and function are two names for one argument. Pass only model.")
+        model = function if model is None else model
+        if forward is not None and not callable(forward):
+            raise TypeError(f"forward must be a function of (model, X); got {forward!r}.")
+        if forward is None and not callable(model):
             raise TypeError(
-                f"function must be callable; got {type(self.function).__name__}. For an "
-                "estimator, pass one of its methods, such as model.predict."
+                f"model must be callable; got {type(model).__name__}. Pass one of its methods, "
+                "such as model.predict, or say how to call it with forward=lambda model, X: ...."
             )
-        if self.output not in tuple(_SERVED):
-            raise ValueError(f"output must be one of {list(_SERVED)}; got {self.output!r}.")
-        if self.classes is None:
-            return
-        if self.output == "value":
+        if output not in tuple(_SERVED) and not (output is None and forward is not None):
+            raise ValueError(f"output must be one of {list(_SERVED)}; got {output!r}.")
+        if classes is not None and output is None:
+            raise ValueError("classes needs output='probability', 'logit' or 'label' with it.")
+        if classes is not None and output == "value":
             raise ValueError("classes has no meaning with output='value'. Leave it out.")
-        classes = to_host(as_array(self.classes))
-        if classes.dtype.kind == "U" and not all(isinstance(one, str) for one in self.classes):
-            classes = np.array(self.classes, dtype=object)  # NumPy would turn numbers into text
-        if classes.ndim != 1 or len(classes) < 2 or len(set(classes.tolist())) < len(classes):
-            raise ValueError(
-                f"classes must be a sequence of two or more distinct labels; got {self.classes!r}."
-            )
-        object.__setattr__(self, "classes", classes.copy())
+        classes = None if classes is None else _checked_classes(classes)
+        vars(self).update(model=model, output=output, classes=classes, forward=forward)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Stored predictors may have the model under its other name."""
+        vars(self).update({"model" if k == "function" else k: v for k, v in state.items()})
+
+    @property
+    def function(self) -> Any:
+        """The model as a function of X."""
+        return self.model if self.forward is None else partial(self.forward, self.model)
+
+
+def _checked_classes(given: Any) -> HostArray:
+    classes = to_host(as_array(given))
+    if classes.dtype.kind == "U" and not all(isinstance(one, str) for one in given):
+        classes = np.array(given, dtype=object)  # NumPy would turn numbers into text
+    if classes.ndim != 1 or len(classes) < 2 or len(set(classes.tolist())) < len(classes):
+        raise ValueError(
+            f"classes must be a sequence of two or more distinct labels; got {given!r}."
+        )
+    return classes.copy()
 
 
 class Function(Model):
@@ -96,7 +135,8 @@ class Function(Model):
         self.original = original
         self.classes = classes
         self._function = function
-        self._written = "model" if callable(original) else "function"
+        has_forward = isinstance(original, Predictor) and original.forward is not None
+        self._written = "model, forward=forward" if has_forward else "model"
         self._checked_on_gpu = False
         self._declare(returns)
 
@@ -138,13 +178,17 @@ class Function(Model):
         check_width(scores, self.classes)
         logits = self._returns == "logit"
         if not logits and not (on_gpu(scores) and self._checked_on_gpu):
-            check_probabilities(scores, sums=self.sums_to_one)
+            check_probabilities(scores, sums=self.sums_to_one, function=self._written)
             self._checked_on_gpu = on_gpu(scores)  # once, since a check waits for the GPU
         found: dict[Output, Array] = {}
         if "probability" in outputs:
             found["probability"] = logits_to_probabilities(scores) if logits else scores
         if "decision" in outputs:
             found["decision"] = as_decision(scores)
+        if "logit" in outputs:
+            found["logit"] = as_decision(
+                namespace(scores).clip(scores, -_LARGEST_LOGIT, _LARGEST_LOGIT)
+            )
         if "label" in outputs:
             if not found:
                 check_no_nan(scores)
@@ -156,4 +200,5 @@ class Function(Model):
 
     def _columns(self, X: Any) -> Array:
         n_rows = count_rows(X)
-        return as_columns(self._call(X), n_rows)
+        with self.predicting():
+            return as_columns(self._call(X), n_rows)

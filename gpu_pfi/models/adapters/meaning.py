@@ -1,6 +1,7 @@
 """Settling what an output means where the model does not say."""
 
 from collections.abc import Collection
+from numbers import Real
 from typing import Literal
 
 import numpy as np
@@ -44,6 +45,14 @@ def infer_classes(labels: HostArray, width: int, function: str, output: str) -> 
         return np.array([False, True])
     if set(labels.tolist()) <= set(range(n_classes)):
         return np.arange(n_classes)
+    if fractions := [label for label in labels.tolist() if _is_fraction(label)]:
+        raise ValueError(
+            f"y holds {listing(fractions)}, which may be smoothed or soft labels and so are not "
+            "taken as classes. Pass the classes themselves, such as y > 0.5 or y.argmax(1). To "
+            f"score against y as it is, pass gpu_pfi.Predictor({function}, output='value') and "
+            "metric=gpu_pfi.Metric(loss, greater_is_better=False). If these numbers do name the "
+            f"classes, pass gpu_pfi.Predictor({function}, output={output!r}, classes=[...])."
+        )
     if len(labels) == n_classes:
         return labels
     raise ValueError(
@@ -51,3 +60,7 @@ def infer_classes(labels: HostArray, width: int, function: str, output: str) -> 
         f"{listing(labels.tolist())}. Name the classes in the order of the columns: "
         f"gpu_pfi.Predictor({function}, output={output!r}, classes=[...])."
     )
+
+
+def _is_fraction(label: object) -> bool:
+    return isinstance(label, Real) and label % 1 != 0

@@ -1,26 +1,32 @@
 """PyTorch modules, run on their own device and dtype and left as they were found."""
 
+import copy
+import re
 import sys
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
-from gpu_pfi.arrays import HostArray, at_home, is_instance, on_gpu
+from gpu_pfi.arrays import Array, HostArray, is_instance, namespace
+from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.models.adapters.functions import Function, Returns
-from gpu_pfi.models.adapters.outputs import as_array, is_on_gpu
+from gpu_pfi.models.adapters.outputs import as_columns, count_rows, is_on_gpu
+from gpu_pfi.models.adapters.tensors import (
+    NoTensor,
+    NotNumbers,
+    Survey,
+    as_tensor,
+    is_frame,
+    loss_in_cast,
+    row_blocks,
+    survey,
+)
+from gpu_pfi.models.base import Model
+from gpu_pfi.models.graphs import fixed_input_shape
 
 _DENSE_VALUES = 1 << 24  # of a sparse matrix, at a time
-
-# Runs in several threads may share submodules and do share generators: the first to take one saves
-# its state, and the last to let go restores it. A key is a submodule's id or a device's name.
-_lock = threading.RLock()
-_holders: Counter[int | str] = Counter()
-_saved: dict[int | str, Any] = {}
 
 
 def network_of(function: Any) -> Any:
@@ -30,15 +36,23 @@ def network_of(function: Any) -> Any:
 
 
 class Network(Function):
+    """How it is fed is decided once: by `for_data`, or else by the first rows that it meets."""
+
+    _survey: Survey | None = None
+
+    _dtypes: list[Any]
+    """Those that it may take, best first. Empty if `forward` gets X as it was given."""
+
     def __init__(
         self,
         original: Any,
-        function: Callable[[Any], Any],
+        model: Any,
         returns: Returns | None = None,
         classes: HostArray | None = None,
+        forward: Callable[[Any, Any], Any] | None = None,
     ) -> None:
-        super().__init__(original, function, returns, classes)
-        self._module = module = network_of(function)
+        super().__init__(original, partial(forward, model) if forward else model, returns, classes)
+        module, self._has_forward = network_of(model), forward is not None
         tensors = list(chain(module.parameters(), module.buffers()))
         if any(map(sys.modules["torch"].nn.parameter.is_lazy, tensors)):
             raise ValueError("model has lazy parameters, so it is not fitted. Train it first.")
@@ -47,106 +61,161 @@ class Network(Function):
         self._embeds = any(
             is_instance(part, "torch.nn", "Embedding", "EmbeddingBag") for part in module.modules()
         )
+        self._fixed_shape = fixed_input_shape(module)
+        self._most_rows_tried = 0
         if self._device is not None:
             on_cuda = self._device.type == "cuda"
             self.gpu = "able" if on_cuda else "never"
             self.gpu_index = self._device.index if on_cuda else None
 
-    def is_network_of(self, X: Any) -> bool:
-        return True
+    def for_data(self, rows: Callable[[], Any]) -> Model:
+        informed = copy.copy(self)
+        informed._survey = None
+        if not informed.is_network_of(rows()) and informed.gpu == "able":
+            informed.gpu = "as given"  # A frame would reach the GPU as an array.
+        return informed
 
-    def predicting(self) -> AbstractContextManager[object]:
-        return _evaluating(self._module, self.gpu_index)
+    def is_network_of(self, X: Any) -> bool:
+        if self._survey is None:
+            found = survey(X, self._dtype)
+            self._dtypes, self._survey = self._dtypes_for(X, found), found
+        return bool(self._dtypes)
+
+    def _dtypes_for(self, X: Any, found: Survey) -> list[Any]:
+        torch, own = sys.modules["torch"], found.dtype
+        if found.loss and self._has_forward:
+            return [] if own is None or is_frame(X) else [own]
+        if own is None:
+            raise _no_tensor(str(found.loss), found.numbers)
+        if found.loss and own.is_floating_point:
+            raise _lossy_cast(X, found.loss, own, self._dtype, self.gpu_index)
+        if found.loss:
+            return [torch.int64]
+        if self._dtype is None:
+            # A frozen or quantised module shows no weights, and yet takes only float32.
+            return list(dict.fromkeys([own, torch.float32]))
+        if own.is_floating_point:
+            return [self._dtype]
+        # A module may index with its input without holding an Embedding, as `one_hot` does.
+        return [torch.int64, self._dtype] if self._embeds else [self._dtype, torch.int64]
+
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        # Under `inference_mode`, a cache that `forward` builds could never be used in training.
+        with super().predicting(), sys.modules["torch"].no_grad():
+            yield
 
     def _call(self, X: Any) -> Any:
         torch = sys.modules["torch"]
-        device = nullcontext() if self.gpu_index is None else torch.cuda.device(self.gpu_index)
-        with self.predicting(), device:
-            if is_instance(X, "scipy.sparse", "spmatrix", "sparray"):
-                rows, step = X.tocsr(), max(2, _DENSE_VALUES // X.shape[1])
-                pieces = [rows[start : start + step] for start in range(0, X.shape[0], step)]
-                returned = torch.cat(
-                    [self._forward(piece).reshape(piece.shape[0], -1) for piece in pieces]
+        with nullcontext() if self.gpu_index is None else torch.cuda.device(self.gpu_index):
+            if not self.is_network_of(X):
+                return self._answer(X, X)
+            sparse = is_instance(X, "scipy.sparse", "spmatrix", "sparray")
+            pieces = row_blocks(X, _DENSE_VALUES) if sparse else [X]
+            return _joined([self._feed(piece) for piece in pieces])
+
+    def _feed(self, X: Any) -> Array:
+        assert self._survey is not None
+        try:
+            tensor = as_tensor(X)
+        except NoTensor as reason:
+            if self._has_forward:
+                raise _decided_too_early(str(reason)) from None
+            raise _no_tensor(str(reason), not isinstance(reason, NotNumbers)) from None
+        if len(self._dtypes) > 1 and len(tensor) > self._most_rows_tried:
+            return self._try_dtypes(X, tensor)
+        try:
+            return self._run(X, tensor, self._dtypes[0])
+        except RuntimeError as error:
+            loss = None if self._has_forward else self._survey.loss
+            if loss and re.search("type|Long", str(error)):  # It does not take them as integers.
+                raise _lossy_cast(X, loss, tensor.dtype, self._dtype, self.gpu_index) from error
+            raise
+
+    def _try_dtypes(self, X: Any, tensor: Any) -> Array:
+        """Only calling a module shows what it takes. Beside an embedding, integers may be indices
+        or counts, so there both dtypes are tried and must not give two answers."""
+        answers, errors = {}, []
+        for dtype in self._dtypes:
+            try:
+                answers[dtype] = self._run(X, tensor.clone(), dtype).copy()
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                errors.append(error)
+            if answers and not self._embeds:
+                break
+        if not answers:
+            raise next((each for each in errors if not isinstance(each, RuntimeError)), errors[0])
+        (best, answer), *others = answers.items()
+        for dtype, other in others:
+            # A module that draws random numbers differs from itself as well.
+            if not self._agree(answer, other) and self._agree(answer, self._run(X, tensor, best)):
+                raise ValueError(
+                    f"X holds only integers, and the model answers differently to them as {best} "
+                    f"and as {dtype}. Say which it takes: gpu_pfi.Predictor(model, forward=lambda "
+                    f"model, X: model(X.to({best}))), or the same with {dtype}."
                 )
-            else:
-                returned = self._forward(X)
-            if isinstance(returned, torch.Tensor):
-                return as_array(returned if is_on_gpu(X) else returned.cpu())
-            return returned
+        self._dtypes, self._most_rows_tried = list(answers), len(tensor)
+        return answer
 
-    def _forward(self, X: Any) -> Any:
-        tensor = _as_tensor(X).to(device=self._device).contiguous()
-        if tensor.is_floating_point() or self._dtype is None:
-            return self._function(tensor.to(dtype=self._dtype))
-        if self._embeds:
-            return self._function(tensor.long())
-        try:
-            return self._function(tensor.to(dtype=self._dtype))
-        except (RuntimeError, IndexError) as error:
-            # A module may index with its input without holding an Embedding, as `one_hot` does.
-            if isinstance(error, sys.modules["torch"].OutOfMemoryError):
-                raise
-            return self._function(tensor.long())
+    def _agree(self, first: Array, second: Array) -> bool:
+        if first.dtype.kind != "f":
+            return bool((first == second).all())
+        # Integers are divided in float32, whatever the module's dtype, and rounding adds up.
+        share = max(1e-4, 4 * sys.modules["torch"].finfo(self._dtype).eps)
+        return bool(abs(first - second).max() <= share * abs(first).max())
 
+    def _run(self, X: Any, tensor: Any, dtype: Any) -> Array:
+        assert self._survey is not None
+        # On a cluster, these rows may not be among those that were surveyed.
+        if loss := loss_in_cast(tensor, dtype, self._survey.measured):
+            if self._has_forward:
+                raise _decided_too_early(loss)
+            raise _lossy_cast(X, loss, tensor.dtype, self._dtype or dtype, self.gpu_index)
+        tensor = tensor.to(device=self._device, dtype=dtype).contiguous()
+        shape, n_rows = self._fixed_shape, len(tensor)
+        if shape is None or shape[0] == n_rows or shape[1:] != tensor.shape[1:]:
+            return self._answer(X, tensor)
+        # An exported module may take one number of rows only. The first rows fill the last batch.
+        rows = sys.modules["torch"].arange(n_rows + -n_rows % shape[0]) % n_rows
+        return _joined([self._answer(X, tensor[some]) for some in rows.split(shape[0])])[:n_rows]
 
-def _as_tensor(X: Any) -> Any:
-    torch = sys.modules["torch"]
-    if isinstance(X, torch.Tensor):
-        return X
-    array = as_array(X)
-    if on_gpu(array):
-        # DLPack makes torch's stream wait for CuPy's, and has no negative strides.
-        with at_home(array):
-            return torch.from_dlpack(sys.modules["cupy"].ascontiguousarray(array))
-    if array.dtype.kind not in "biuf":
-        try:
-            array = array.astype(np.float64)  # a frame of mixed or nullable numbers
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"X must hold only numbers for a torch module ({error}). Pass a function that "
-                "encodes the other columns and calls the module."
-            ) from None
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    def _answer(self, X: Any, given: Any) -> Array:
+        returned = self._function(given)
+        if is_instance(returned, "torch", "Tensor") and not is_on_gpu(X):
+            returned = returned.cpu()
+        return as_columns(returned, count_rows(given))
 
 
-@contextmanager
-def _evaluating(module: Any, gpu_index: int | None) -> Iterator[None]:
-    torch = sys.modules["torch"]
-    parts = list(module.modules())
-    generators = {"cpu": torch.default_generator}
-    if gpu_index is not None:
-        generators[f"cuda:{gpu_index}"] = torch.cuda.default_generators[gpu_index]
-    keys: list[int | str] = [*map(id, parts), *generators]
-    with _lock:
-        for part in parts:
-            _saved.setdefault(id(part), part.training)
-        for name, generator in generators.items():
-            if name not in _saved:
-                _saved[name] = generator.get_state()
-        _holders.update(keys)
-    try:
-        with _lock:
-            if any(part.training for part in parts):
-                module.eval()
-        with torch.inference_mode():
-            yield
-    finally:
-        with _lock:
-            _holders.subtract(keys)
-            released = {key: _saved.pop(key) for key in keys if not _holders[key]}
-            for key in released:
-                del _holders[key]
-            _restore_modes(parts, released)
-            for name in generators.keys() & released.keys():
-                generators[name].set_state(released[name])
+def _lossy_cast(X: Any, loss: str, own: Any, wanted: Any, gpu_index: int | None) -> ValueError:
+    exact = "X"
+    if is_frame(X):
+        name = str(own).removeprefix("torch.")
+        array = "X.to_cupy()" if is_on_gpu(X) else f"numpy.asarray(X, {name!r})"
+        exact = f"torch.tensor({array}{'' if gpu_index is None else f', device={gpu_index}'})"
+    passing = "gpu_pfi.Predictor(model, forward=lambda model, X: model"
+    return ValueError(
+        f"X cannot be cast for the model: {loss}. If such numbers are measurements that the model "
+        f"gets rounded, pass {passing}({exact}.to({wanted}))). If they are IDs that it needs "
+        f"exactly, pass {passing}({exact}))."
+    )
 
 
-def _restore_modes(parts: list[Any], modes: dict[int | str, Any]) -> None:
-    free = [part for part in parts if id(part) in modes]
-    if len(free) == len(parts):
-        # A module's own `train` may do more than set the flag. Parents come before their children.
-        for part in parts:
-            if part.training != modes[id(part)]:
-                part.train(modes[id(part)])
-    for part in free:
-        part.training = modes[id(part)]
+def _no_tensor(reason: str, numbers: bool) -> Exception:
+    return (ValueError if numbers else TypeError)(
+        f"X cannot be given to a torch module: {reason}. Pass gpu_pfi.Predictor(model, "
+        "forward=forward), where forward(model, X) makes tensors of X and calls the model."
+    )
+
+
+def _decided_too_early(loss: str) -> ValueError:
+    return ValueError(
+        f"forward was given tensors for some rows of X, but others cannot be one: {loss}. Pass "
+        "gpu_pfi.Predictor([model], forward=forward), where forward(models, X) gets X as it is, "
+        "makes tensors of it and calls models[0]."
+    )
+
+
+def _joined(answers: list[Array]) -> Array:
+    return answers[0] if len(answers) == 1 else namespace(answers[0]).concatenate(answers)

@@ -65,7 +65,7 @@ def as_columns(returned: Any, n_rows: int) -> Array:
     if returned is None or isinstance(returned, dict | tuple):
         raise TypeError(
             f"The model returned {'None' if returned is None else f'a {type(returned).__name__}'}, "
-            f"not an array with {wanted}. Pass a function that returns only the predictions."
+            f"not an array with {wanted}. {_forward_remedy(returned)}"
         )
     array = as_array(returned)
     if on_gpu(array):  # the model may live on another GPU
@@ -74,9 +74,20 @@ def as_columns(returned: Any, n_rows: int) -> Array:
         return array.reshape(1, -1)
     if array.ndim == 0 or len(array) != n_rows or sum(size != 1 for size in array.shape[1:]) > 1:
         raise ValueError(
-            f"The model returned shape {array.shape} for {n_rows} rows. It must return {wanted}."
+            f"The model returned shape {array.shape} for {n_rows} rows. It must return {wanted}. "
+            f"{_forward_remedy(returned)}"
         )
     return array.reshape(n_rows, -1)
+
+
+def _forward_remedy(returned: Any) -> str:
+    example = "..."
+    if isinstance(returned, tuple | dict) and returned:
+        example = f"model(X)[{next(iter(returned)) if isinstance(returned, dict) else 0!r}]"
+    return (
+        "Say how to get the predictions, as in "
+        f"gpu_pfi.Predictor(model, forward=lambda model, X: {example})."
+    )
 
 
 def as_numbers(columns: Array, *, copy: bool) -> Array:
@@ -103,9 +114,11 @@ def check_width(scores: Array, classes: HostArray) -> None:
         )
 
 
-def check_probabilities(probabilities: Array, *, sums: bool) -> None:
+def check_probabilities(
+    probabilities: Array, *, sums: bool, function: str = "model.predict_proba"
+) -> None:
     """NaN passes: the caller knows which feature to blame for it."""
-    remedy = "If they are logits, pass gpu_pfi.Predictor(function, output='logit')."
+    remedy = f"If they are logits, pass gpu_pfi.Predictor({function}, output='logit')."
     low, high = float(probabilities.min()), float(probabilities.max())
     if low < -_RANGE_SLACK or high > 1 + _RANGE_SLACK:
         raise ValueError(
