@@ -13,7 +13,8 @@ from gpu_pfi.data.base import Table
 _FEWEST_ROWS = 2_000
 _MOST_ROWS = 10_000
 _SAMPLE_BYTES = 16_000_000
-_BLOCK_CELLS = 1_000_000
+_TILE_COLUMNS = 1_000  # enough for BLAS to reach its speed, while a tile's pairs take 4 MB
+_MOST_LINKED = 15_000  # SciPy's linkage takes 17 bytes for each pair, which makes 1.8 GiB
 _FEWEST_SHARED_ROWS = 20
 _SCREENING_PAIRS = 128
 _SCREENING_MARGIN = 0.4
@@ -50,6 +51,11 @@ def correlated_groups(X: Any, threshold: float = 0.8) -> dict[str, list[Any]]:
         Lists of column names (or positions), with every column in exactly one, in the order of X.
         A key is the names of its columns joined by " + ".
 
+    Raises
+    ------
+    ValueError
+        If chains of related pairs link more than 15,000 columns into one set.
+
     Examples
     --------
     >>> import numpy as np, pandas as pd
@@ -63,8 +69,11 @@ def correlated_groups(X: Any, threshold: float = 0.8) -> dict[str, list[Any]]:
     table = as_table(X)
     n_rows = min(max(_SAMPLE_BYTES // max(table.row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS)
     lowest = max(float(threshold) - _ROUNDING, float(threshold) / 2)
-    links = list(_links(Sample(table, n_rows), lowest))
-    return _named(_clusters(links, len(table.names), lowest), table.names)
+    sample = Sample(table, n_rows)
+    # Complete linkage never joins across a weak pair, so linked sets are clustered apart.
+    linked = _linked_sets(sample, lowest)
+    clusters = [cluster for members in linked for cluster in _clusters(sample, members, lowest)]
+    return _named(sorted(clusters), table.names)
 
 
 class Coded(NamedTuple):
@@ -74,6 +83,9 @@ class Coded(NamedTuple):
 
     ordered: bool
     """Whether codes rise with the values, as for numbers and dates."""
+
+    distinct: HostArray
+    """The value of each code."""
 
 
 class Sample:
@@ -102,10 +114,22 @@ class Sample:
         """The sampled rows of a column. Each step of a sequence counts as a row."""
         if self._by_column is None:
             return self._coded(self._part.column(position), position)
-        matrix = self._by_column
+        return self._coded(np.bincount(*self._stored(position), len(self.rows)), position)
+
+    def nonzero(self, position: int) -> tuple[HostArray, Coded]:
+        """The places in the sample where a column is not zero, and its values there."""
+        if self._by_column is None:
+            rows, values = np.arange(len(self.rows)), self._part.column(position)
+        else:
+            rows, values = self._stored(position)
+        if values.dtype.kind in "biuf":
+            rows, values = rows[values != 0], values[values != 0]
+        return rows, self._coded(values, position)
+
+    def _stored(self, position: int) -> tuple[HostArray, HostArray]:
+        matrix: Any = self._by_column
         stored = slice(*matrix.indptr[position : position + 2])
-        values = np.bincount(matrix.indices[stored], matrix.data[stored], len(self.rows))
-        return self._coded(values, position)
+        return matrix.indices[stored], matrix.data[stored]
 
     def whole_column(self, position: int) -> Coded:
         return self._coded(to_host(self._whole.column(position)), position)
@@ -126,7 +150,7 @@ class Sample:
         # With one value, being missing is all that a column can tell.
         if len(distinct) == 1:
             codes = codes + 1
-        return Coded(codes.astype(np.int32), ordered or len(distinct) <= 2)
+        return Coded(codes.astype(np.int32), ordered or len(distinct) <= 2, distinct)
 
 
 def ranks(codes: HostArray) -> HostArray:
@@ -140,76 +164,76 @@ def _is_sparse(container: object) -> bool:
     return is_instance(container, "scipy.sparse", "sparray", "spmatrix")
 
 
-def _links(sample: Sample, lowest: float) -> Iterator[Links]:
-    """Every pair of columns whose relation is at least `lowest`."""
+def _links(sample: Sample, positions: Sequence[int], lowest: float) -> Iterator[Links]:
+    """Every pair of these columns whose relation is at least `lowest`, as places among them."""
     from scipy import sparse
 
-    numbers: dict[int, Any] = {}
+    numbers: list[int] = []
+    tiles: list[Any] = []
+    waiting: list[Any] = []
     categories: dict[int, HostArray] = {}
-    for position in range(sample.n_columns):
-        codes, ordered = sample.column(position)
+    stack = sparse.vstack if sample.sparse else np.stack
+    for place, position in enumerate(positions):
+        codes, ordered, _ = sample.column(position)
         counts = np.bincount(codes + 1, minlength=2)[1:]
         # A value or two apart from the rest would agree with other columns by chance.
         if counts.sum() - counts.max() < (3 if len(codes) >= _FEWEST_SHARED_ROWS else 1):
             continue
         if not ordered:
-            categories[position] = np.where(codes < 0, np.nan, codes).astype(np.float32)
+            categories[place] = np.where(codes < 0, np.nan, codes).astype(np.float32)
             continue
         ranked = ranks(codes)
         # Zero stays zero in sparse data, and sums of squares lose little to cancellation.
         ranked -= np.sort(ranked)[counts.sum() // 2]
-        numbers[position] = sparse.csr_array(ranked[None]) if sample.sparse else ranked
+        numbers.append(place)
+        waiting.append(sparse.csr_array(ranked[None]) if sample.sparse else ranked)
+        if len(waiting) == _TILE_COLUMNS:
+            tiles, waiting = [*tiles, stack(waiting)], []
+    if waiting:
+        tiles, waiting = [*tiles, stack(waiting)], []
 
-    number_positions = np.array(list(numbers), np.intp)
-    number_rows = None
-    if numbers:
-        stack = sparse.vstack if sample.sparse else np.stack
-        number_rows = stack(list(numbers.values()))
-        for first, second, strength in _rank_correlations(number_rows, lowest):
-            yield number_positions[first], number_positions[second], strength
+    places = np.array(numbers, np.intp)
     if categories:
-        yield from _category_links(categories, number_positions, number_rows, lowest)
+        yield from _category_links(categories, positions, places, tiles, lowest)
+    tiles = [_Tile(tile) for tile in tiles]
+    for later in range(len(tiles)):
+        for earlier in range(later + 1):
+            first, second, strength = _rank_correlations(tiles[earlier], tiles[later], lowest)
+            first, second = first + earlier * _TILE_COLUMNS, second + later * _TILE_COLUMNS
+            yield places[first], places[second], strength
 
 
-def _rank_correlations(ranked: Any, lowest: float) -> Iterator[Links]:
-    """From ranks shaped (columns, rows), dense or sparse, a block of columns at a time."""
-    from scipy import sparse
+class _Tile:
+    """Takes over ranks shaped (columns, rows), dense or sparse, and sets missing ones to zero."""
 
-    n_columns, n_rows = ranked.shape
-    values, missing = ranked.copy(), ranked.copy()
-    if sparse.issparse(ranked):
-        missing.data = np.isnan(ranked.data).astype(np.float32)
-        missing.eliminate_zeros()
-        values.data = np.nan_to_num(ranked.data)
-    else:
-        missing[:] = np.isnan(ranked)
-        values[np.isnan(ranked)] = 0
-    squares = values * values
-    n_missing, sums, square_sums = (part.sum(axis=1) for part in (missing, values, squares))
+    def __init__(self, ranked: Any) -> None:
+        self.values, self.gaps = ranked, ranked.astype(bool)
+        stored, gaps = (ranked.data, self.gaps.data) if _is_sparse(ranked) else (ranked, self.gaps)
+        stored[np.isnan(stored, out=gaps)] = 0
+        self.n_missing = self.gaps.sum(axis=1).astype(np.float32)
+        self.sums, self.square_sums = ranked.sum(axis=1), (ranked * ranked).sum(axis=1)
 
-    step = max(_BLOCK_CELLS // n_columns, 1)
-    for start in range(0, n_columns, step):
-        block, later = slice(start, start + step), slice(start, None)
-        shared = n_rows - n_missing[block, None] - n_missing[later]
-        sum_x, sum_y = sums[block, None], sums[later]
-        square_x, square_y = square_sums[block, None], square_sums[later]
-        if n_missing.any():
-            shared = shared + _products(missing[block], missing[later])
-            sum_x = sum_x - _products(values[block], missing[later])
-            sum_y = sum_y - _products(missing[block], values[later])
-            square_x = square_x - _products(squares[block], missing[later])
-            square_y = square_y - _products(missing[block], squares[later])
-        with np.errstate(divide="ignore", invalid="ignore"):
-            spread_x, spread_y = square_x - sum_x**2 / shared, square_y - sum_y**2 / shared
-            covariance = _products(values[block], values[later]) - sum_x * sum_y / shared
-            strength = np.abs(covariance) / np.sqrt(spread_x * spread_y)
-        first, second = np.nonzero(
-            (strength >= lowest)
-            & (shared >= min(_FEWEST_SHARED_ROWS, n_rows // 2 + 1))
-            & (spread_x > 1e-5 * square_sums[block, None])
-            & (spread_y > 1e-5 * square_sums[later])
-        )
-        yield first + start, second + start, strength[first, second]
+
+def _rank_correlations(x: _Tile, y: _Tile, lowest: float) -> Links:
+    n_rows = shared = x.values.shape[1]
+    sum_x, sum_y = x.sums[:, None], y.sums
+    square_x, square_y = x.square_sums[:, None], y.square_sums
+    if x.n_missing.any() or y.n_missing.any():
+        gaps_x, gaps_y = x.gaps.astype(np.float32), y.gaps.astype(np.float32)
+        shared = n_rows - x.n_missing[:, None] - y.n_missing + _products(gaps_x, gaps_y)
+        sum_x, sum_y = sum_x - _products(x.values, gaps_y), sum_y - _products(gaps_x, y.values)
+        square_x = square_x - _products(x.values * x.values, gaps_y)
+        square_y = square_y - _products(gaps_x, y.values * y.values)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        spread_x, spread_y = square_x - sum_x**2 / shared, square_y - sum_y**2 / shared
+        strength = np.abs(_products(x.values, y.values) - sum_x / shared * sum_y)
+        strength /= np.sqrt(spread_x * spread_y)
+    linked = strength >= lowest
+    if linked.any():
+        linked &= shared >= min(_FEWEST_SHARED_ROWS, n_rows // 2 + 1)
+        linked &= (spread_x > 1e-5 * x.square_sums[:, None]) & (spread_y > 1e-5 * y.square_sums)
+    first, second = np.divmod(np.flatnonzero(linked), linked.shape[1])
+    return first, second, strength[first, second]
 
 
 def _products(first: Any, second: Any) -> Any:
@@ -218,21 +242,26 @@ def _products(first: Any, second: Any) -> Any:
 
 
 def _category_links(
-    categories: dict[int, HostArray], number_positions: HostArray, number_rows: Any, lowest: float
+    categories: dict[int, HostArray],
+    positions: Sequence[int],
+    number_places: HostArray,
+    tiles: list[HostArray],
+    lowest: float,
 ) -> Iterator[Links]:
     """Compare pairs of rows that share a category with pairs taken at random.
 
     One minus the ratio of their differences estimates the correlation ratio (squared) for a
     number and Goodman and Kruskal's tau for a category, with no bias towards many categories.
     """
-    positions = np.array(list(categories))
+    places = np.array(list(categories))
     coded = np.stack(list(categories.values()), axis=1)
-    ranked = None if number_rows is None else np.ascontiguousarray(number_rows.T)
-    rng = np.random.default_rng(0)
-    identifiers = np.zeros(len(positions), bool)
-    explained = np.zeros((len(positions), len(positions)), np.float32)
-    for index, codes in enumerate(categories.values()):
+    ranked = np.ascontiguousarray(np.vstack(tiles).T) if tiles else None
+    identifiers = np.zeros(len(places), bool)
+    explained = np.zeros((len(places), len(places)), np.float32)
+    for index, (place, codes) in enumerate(categories.items()):
         order = np.argsort(codes, kind="stable")
+        # A seed for each column gives a pair the same strength among any other columns.
+        rng = np.random.default_rng(positions[place])
         starts = rng.permutation(np.flatnonzero(np.diff(codes[order]) == 0))
         n_present = np.count_nonzero(codes == codes)
         identifiers[index] = len(starts) < n_present / 3
@@ -244,16 +273,14 @@ def _category_links(
         if ranked is not None and not identifiers[index]:
             strength = _explained(ranked, pairs, np.square, lowest)
             found = np.flatnonzero(strength >= lowest)
-            yield np.full(len(found), positions[index]), number_positions[found], strength[found]
+            yield np.full(len(found), place), number_places[found], strength[found]
 
     # A column of mostly lone values fixes every other in repeated rows: it must be fixed in turn.
-    strength = np.where(
-        identifiers[:, None] | identifiers,
-        np.minimum(explained, explained.T),
-        np.maximum(explained, explained.T),
-    )
-    first, second = np.nonzero(strength >= lowest)
-    yield positions[first], positions[second], strength[first, second]
+    for index, place in enumerate(places):
+        both = explained[index], explained[:, index]
+        strength = np.where(identifiers[index] | identifiers, np.minimum(*both), np.maximum(*both))
+        found = np.flatnonzero(strength >= lowest)
+        yield np.full(len(found), place), places[found], strength[found]
 
 
 def _differ(differences: HostArray) -> Any:
@@ -282,27 +309,45 @@ def _explained(
     return strength
 
 
-def _clusters(links: list[Links], n_columns: int, lowest: float) -> list[list[int]]:
-    """Complete linkage. It never joins across a weak pair, so linked sets are clustered apart."""
-    from scipy.cluster.hierarchy import fcluster, linkage
-    from scipy.sparse import csr_array
+def _linked_sets(sample: Sample, lowest: float) -> list[list[int]]:
+    """The sets that chains of related pairs make. Each batch of pairs is dropped once merged."""
+    from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
-    from scipy.spatial.distance import squareform
 
-    if not links:
-        return [[position] for position in range(n_columns)]
-    first, second, strength = (np.concatenate(part) for part in zip(*links, strict=True))
-    graph = csr_array((strength.astype(float), (first, second)), shape=(n_columns, n_columns))
-    graph = graph.maximum(graph.T)
-    clusters = []
-    for members in _by_label(np.arange(n_columns), connected_components(graph)[1]):
-        if len(members) <= 2:
-            clusters.append(members)
+    n_columns = sample.n_columns
+    labels = np.arange(n_columns)
+    for first, second, _ in _links(sample, range(n_columns), lowest):
+        new = labels[first] != labels[second]
+        if not new.any():
             continue
-        distances = 1 - squareform(graph[members][:, members].toarray(), checks=False)
-        tree = linkage(distances.clip(0), "complete")
-        clusters += _by_label(np.array(members), fcluster(tree, 1 - lowest, "distance"))
-    return sorted(clusters)
+        pairs = labels[first[new]], labels[second[new]]
+        graph = coo_array((np.ones(new.sum(), bool), pairs), shape=(n_columns, n_columns))
+        labels = connected_components(graph, directed=False)[1][labels]
+        if np.bincount(labels).max() > _MOST_LINKED:
+            raise ValueError(
+                f"X has more than {_MOST_LINKED:,} columns that chains of related pairs link into "
+                "one set, and clustering needs memory for every pair of them. Raise threshold, or "
+                f"call correlated_groups on at most {_MOST_LINKED:,} columns at a time."
+            )
+    return _by_label(np.arange(n_columns), labels)
+
+
+def _clusters(sample: Sample, members: list[int], lowest: float) -> list[list[int]]:
+    """Complete linkage within a linked set, whose pairs are measured again to save memory."""
+    from scipy.cluster.hierarchy import fcluster, linkage
+
+    size = len(members)
+    if size <= 2:
+        return [members]
+    distances = np.ones(size * (size - 1) // 2)
+    for first, second, strength in _links(sample, members, lowest):
+        low, high = np.minimum(first, second), np.maximum(first, second)
+        condensed = low * (2 * size - low - 3) // 2 + high - 1
+        distances[condensed[low < high]] = 1 - strength[low < high].clip(max=1)
+    if distances.max() <= 1 - lowest:
+        return [members]
+    tree = linkage(distances, "complete")
+    return _by_label(np.array(members), fcluster(tree, 1 - lowest, "distance"))
 
 
 def _by_label(positions: HostArray, labels: HostArray) -> list[list[int]]:

@@ -129,7 +129,11 @@ class Shuffles(SharedDonors):
 
 
 class WithinStrata(Donors):
-    """Shuffles that keep each row's donor within its stratum, which differs by feature."""
+    """Shuffles that keep each row's donor within its stratum, which differs by feature.
+
+    A stratum's rows form one random cycle. A uniform shuffle would leave one row of each in place,
+    and so shrink the importance by a quarter in strata of four.
+    """
 
     def __init__(self, shuffles: SharedDonors, strata: Sequence[HostArray | None], device: Device):
         self.n_rows, self.n_repeats = shuffles.n_rows, shuffles.n_repeats
@@ -153,11 +157,14 @@ class WithinStrata(Donors):
         table[:used] = shuffles
         for labels, at in strata:
             labels = device.put(labels)
-            members = xp.argsort(labels, kind="stable")
+            sizes = xp.bincount(labels)
+            ends, following = xp.cumsum(sizes), xp.arange(1, self.n_rows + 1)
+            following[ends - 1] = ends - sizes
             for variant in range(at.start, at.stop):
                 # A uniform order of all rows holds a uniform order of each stratum.
                 order = shuffles[int(sources[variant])]
-                table[used][members] = order[xp.argsort(labels[order], kind="stable")]
+                order = order[xp.argsort(labels[order], kind="stable")]
+                table[used][order] = order[following]
                 sources[variant], used = used, used + 1
         return Draw(sources, lambda rows: device.put(table[:, rows]))
 

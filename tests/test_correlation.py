@@ -1,13 +1,14 @@
 import itertools
+import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse, stats
 
-from gpu_pfi.conditional import find_strata
+from gpu_pfi import correlation
 from gpu_pfi.correlation import correlated_groups
-from gpu_pfi.data import as_table
 
 
 def joined(X, **options):
@@ -122,97 +123,63 @@ def test_a_bad_threshold_is_refused(threshold):
         correlated_groups(np.eye(3), threshold)
 
 
-def strata_of(X, groups=None, n_jobs=1):
-    groups = groups or [[position] for position in range(X.shape[1])]
-    return find_strata(as_table(X), [np.array(group) for group in groups], n_jobs)
+def peak_bytes(call):
+    call()  # imports are not the call's own memory
+    tracemalloc.start()
+    try:
+        return call(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
-def importance(X, y, weights, position, strata):
-    """The rise in a linear model's RMSE when a column is shuffled within strata."""
+def chain(n_rows, n_columns):
+    """Each column is closely related to the next, and hardly to those far away."""
+    noise = np.random.default_rng(0).normal(size=(n_rows, n_columns + 30)).cumsum(axis=1)
+    return noise[:, 30:] - noise[:, :-30]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+def test_groups_do_not_depend_on_the_tiles(seed, container, monkeypatch):
+    rng = np.random.default_rng(seed)
+    X = chain(200, 60)[:, rng.permutation(60)]
+    X[:, :20][rng.random((200, 20)) < 0.1] = np.nan
+    whole = joined(X)
+    monkeypatch.setattr(correlation, "_TILE_COLUMNS", 7)
+    assert joined(container(X)) == whole and len(whole) > 5
+
+
+def test_linked_columns_of_several_types_are_clustered():
+    X = mixed_frame(600)
+    X = X.assign(till=X.shop + " till", cost=-X.rent)
+    assert ["shop", "rent", "till", "cost"] in joined(X)
+
+
+def test_related_columns_take_the_memory_of_their_condensed_distances(monkeypatch):
+    monkeypatch.setattr(correlation, "_TILE_COLUMNS", 100)
     rng = np.random.default_rng(0)
-    strata = np.zeros(len(X)) if strata is None else strata
-    errors = []
-    for _ in range(5):
-        shuffled = X.copy()
-        for leaf in np.unique(strata):
-            rows = np.flatnonzero(strata == leaf)
-            shuffled[rows, position] = X[rng.permutation(rows), position]
-        errors.append(np.sqrt(np.mean((shuffled @ weights - y) ** 2)))
-    return np.mean(errors) - np.sqrt(np.mean((X @ weights - y) ** 2))
+    X = rng.normal(size=(60, 1)) + 0.4 * rng.normal(size=(60, 1_000))
+    groups, peak = peak_bytes(lambda: joined(X))
+    assert len(groups) > 1 and peak < 24 * 1_000**2 / 2
 
 
-def spread_left(values, strata):
-    values = pd.Series(values)
-    return (values - values.groupby(strata).transform("mean")).var() / values.var()
+def test_unrelated_columns_take_no_memory_for_their_pairs(monkeypatch):
+    monkeypatch.setattr(correlation, "_TILE_COLUMNS", 200)
+    X = np.random.default_rng(0).normal(size=(100, 2_000))
+    groups, peak = peak_bytes(lambda: joined(X))
+    assert groups == [] and peak < 3 * X.nbytes
 
 
-@pytest.mark.parametrize("noise", [0.05, 0.1])
-@pytest.mark.parametrize("n", [500, 2_000, 10_000])
-def test_a_near_copy_loses_its_importance_and_an_independent_feature_keeps_it(n, noise):
-    rng = np.random.default_rng(n)
-    X = rng.normal(size=(n, 100))
-    X[:, 1] = X[:, 0] + noise * rng.normal(size=n)
-    weights = 1.0 * (np.arange(100) < 3)
-    y = X @ weights + 0.1 * rng.normal(size=n)
-    strata = strata_of(X, n_jobs=2)
-    kept = [
-        importance(X, y, weights, position, strata[position])
-        / importance(X, y, weights, position, None)
-        for position in range(3)
-    ]
-    assert max(kept[:2]) < 0.2 and kept[2] >= 0.95
-    assert all(labels is None for labels in strata[2:])
-    for labels in strata[:2]:
-        assert labels.dtype == np.uint8 and np.bincount(labels).min() >= 30
-
-
-@pytest.mark.parametrize("shape", [np.square, lambda x: np.cos(6 * x)])
-def test_a_dependence_with_no_correlation_is_found(shape):
-    X = np.random.default_rng(0).uniform(-2, 2, size=(2_000, 30))
-    X[:, 1] = shape(X[:, 0])
-    assert spread_left(X[:, 1], strata_of(X, [[1]])[0]) < 0.1
-
-
-def test_a_size_fixed_by_another_column_is_kept():
-    X = np.random.default_rng(0).normal(size=(2_000, 10))
-    X[:, 1] = X[:, 0] ** 2
-    assert spread_left(np.abs(X[:, 0]), strata_of(X, [[0]])[0]) < 0.2
-
-
-def test_columns_of_any_type_get_strata_only_if_related():
-    X = mixed_frame(1_500)
-    strata = dict(zip(X.columns, strata_of(X), strict=True))
-    found = {name for name, labels in strata.items() if labels is not None}
-    assert found == set(itertools.chain(*MIXED_GROUPS))
-    assert X.city.groupby(strata["city"]).nunique().max() == 1
-    assert spread_left(X.rent, strata["rent"]) < 0.3
-
-
-def test_a_group_is_predicted_from_outside_it_whatever_else_is_asked():
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(4_000, 50))
-    X[:, 1:42] = X[:, :1] + 0.1 * X[:, 1:42]
-    groups = [[1, 2], list(range(41)), list(range(42)), list(range(50))]
-    pair, many, closed, everything = strata_of(X, groups, n_jobs=2)
-    assert closed is None and everything is None
-    assert spread_left(X[:, 1], pair) < 0.05 and spread_left(X[:, 1], many) < 0.05
-    np.testing.assert_array_equal(strata_of(X, [[2, 1]])[0], pair)
-
-
-def test_sparse_data_gets_the_strata_of_dense_data():
-    rng = np.random.default_rng(0)
-    X = rng.random((900, 8)) * (rng.random((900, 8)) < 0.3)
-    X[:, 1] = 2 * X[:, 0]
-    strata = strata_of(sparse.csr_array(X))
-    assert [labels is not None for labels in strata] == [True] * 2 + [False] * 6
-    np.testing.assert_array_equal(strata[0], strata_of(X)[0])
-
-
-@pytest.mark.parametrize("X", [np.arange(118.0).reshape(59, 2), np.ones((99, 2)), np.eye(99, 1)])
-def test_too_little_to_split_gives_no_strata(X):
-    assert strata_of(X) == [None] * X.shape[1]
-
-
-def test_sequences_are_refused_with_a_way_out():
-    with pytest.raises(ValueError, match="correlated_groups"):
-        strata_of(np.zeros((100, 4, 3)), [[0]])
+def test_too_many_linked_columns_are_refused_early_with_ways_out(monkeypatch):
+    X = chain(200, 100)
+    X[:, 1] = X[:, 0]
+    expected = joined(X, threshold=0.995), joined(X[:, :25])
+    tiles = mock.Mock(wraps=correlation._rank_correlations)
+    monkeypatch.setattr(correlation, "_rank_correlations", tiles)
+    monkeypatch.setattr(correlation, "_TILE_COLUMNS", 10)
+    monkeypatch.setattr(correlation, "_MOST_LINKED", 25)
+    with pytest.raises(ValueError, match=r"Raise threshold.*at most 25 columns at a time"):
+        correlated_groups(X)
+    assert tiles.call_count <= 6  # of 55
+    assert (joined(X, threshold=0.995), joined(X[:, :25])) == expected
+    assert expected[0] == [[0, 1]]
