@@ -17,6 +17,7 @@ import numba
 import numpy as np
 from numba.extending import register_jitable
 
+from gpu_pfi_kernels.disk_cache import make_safe
 from gpu_pfi_kernels.vectors import prefetch
 
 Array: TypeAlias = Any
@@ -64,9 +65,11 @@ def cached_jit(jit: Callable[..., Any], function: Any, name: str, **options: Any
     # with a hash of all our files keeps kernels apart, and fresh when a helper changes.
     function.__name__ = function.__qualname__ = f"{name}_{_source_stamp()}"
     try:
-        return jit(cache=True, **options)(function)
-    except RuntimeError:  # no folder is writable, so compile in each process
+        dispatcher = jit(cache=True, **options)(function)
+    except (RuntimeError, OSError):  # no folder is writable, so compile in each process
         return jit(**options)(function)
+    make_safe(dispatcher)
+    return dispatcher
 
 
 def host_function(function: Function) -> Function:
