@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.arrays import Array, to_current_gpu, to_host
+from gpu_pfi.cgroups import memory_within_limits
 from gpu_pfi_kernels.kernel import Kernel
 
 _IDLE_STREAMS: defaultdict[int, list[Any]] = defaultdict(list)
@@ -82,7 +83,7 @@ class Device:
     def free_memory(self) -> int:
         import psutil
 
-        return int(psutil.virtual_memory().available)
+        return memory_within_limits(int(psutil.virtual_memory().available))
 
     @contextmanager
     def active(self) -> Iterator[None]:
