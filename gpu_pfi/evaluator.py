@@ -1,10 +1,12 @@
 """The data prepared once, then any number of models evaluated on it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeAlias, TypeVar, Unpack, cast, overload
+from dataclasses import replace
+from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack, cast, overload
 
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.evaluation.reporting import as_asked
+from gpu_pfi.evaluation.watch import Watch
 from gpu_pfi.metrics import Metric
 from gpu_pfi.options import BesideMetric
 from gpu_pfi.results import Comparison, Result
@@ -17,9 +19,10 @@ Answer = TypeVar("Answer", bound=Result | Comparison, covariant=True)
 class Evaluator(Generic[Answer]):
     """Evaluates models on one set of rows and shuffles, which stay on their device between calls.
 
-    It takes the `X`, `y` and options of `permutation_importance`. It does not copy `X`, so make a
-    new one after changing the data. Threads may share it. It pickles if its data and metrics do,
-    and the copy has the same rows and shuffles.
+    It takes the `X`, `y` and options of `permutation_importance`. Each call scores the data as it
+    is then: after a change in place to `X`, `y` or `sample_weight`, they are prepared again with
+    the same seed. Threads may share it. It pickles if its data and metrics do, and the pickle has
+    its own copy of the scored rows, and the same shuffles.
 
     Examples
     --------
@@ -31,6 +34,10 @@ class Evaluator(Generic[Answer]):
     >>> [int(result.importances_mean.argmax()) for result in results]
     [1, 1]
     """
+
+    _watch: Watch | None = None
+    _evaluation: Evaluation
+    """An unpickled one has this in place of a watch, since nobody else holds its data."""
 
     @overload
     def __init__(
@@ -53,10 +60,25 @@ class Evaluator(Generic[Answer]):
     ) -> None: ...
 
     def __init__(self, X: Any, y: Any, **options: Any) -> None:
-        self._evaluation = Evaluation.of(X, y, **options)
+        self._watch = Watch(X, y, **options)
 
     def __call__(self, model: Any) -> Answer:
         """A `Result`, or a `Comparison` where `metric` is a list or a dict."""
-        evaluation = self._evaluation
+        evaluation = self._current()
         results = evaluation.evaluate(evaluation.read(model))
         return cast(Answer, as_asked(results, evaluation.options.metric))
+
+    def _current(self) -> Evaluation:
+        return self._evaluation if self._watch is None else self._watch.refresh()
+
+    def __getstate__(self) -> dict[str, Any]:
+        data = self._current().data
+        # A new view, or else an X in the same pickle would come back as the table's own array.
+        table = data.table.take(slice(0, data.table.n_rows))
+        return vars(self) | {"_watch": None, "_evaluation": Evaluation(replace(data, table=table))}
+
+    def __copy__(self) -> Self:
+        """It shares the user's data, so it must go on watching."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin

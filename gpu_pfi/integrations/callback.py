@@ -1,7 +1,7 @@
 """What the callbacks of all training libraries share."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, Self, Unpack
 
@@ -13,7 +13,8 @@ from gpu_pfi.devices import Device, Gpu
 from gpu_pfi.engines.choice import Reading
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.evaluation.reporting import as_asked
-from gpu_pfi.options import Keywords, checked_seed, is_whole, require
+from gpu_pfi.evaluation.watch import Watch, repeatable
+from gpu_pfi.options import Keywords, is_whole, require
 from gpu_pfi.results import Comparison, Result
 
 MEMORY_LIMIT = 1 << 29
@@ -39,9 +40,7 @@ class Recorder:
             raise TypeError(f"on_result must be a function of (step, result); got {on_result!r}.")
         self.every, self.on_result = int(every), on_result
         # A copy in another process is built from these, and must get the same shuffles.
-        options["seed"] = checked_seed(options.get("seed"))
-        if isinstance(features := options.get("features"), Iterator):
-            options["features"] = list(features)
+        options = repeatable(options)
         if options.get("memory_limit") is None:
             options["memory_limit"] = MEMORY_LIMIT
         options.setdefault("progress", False)
@@ -56,11 +55,16 @@ class Recorder:
         return side_by_side(self._results, self._metric, "step")
 
     @cached_property
+    def _watch(self) -> Watch:
+        return Watch(self._X, self._y, **self._options)
+
+    @property
     def _evaluation(self) -> Evaluation:
-        return Evaluation.of(self._X, self._y, **self._options)
+        """Of the data as it was at the latest step that was evaluated or checked."""
+        return self._watch.evaluation
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_evaluation"}
+        return {name: value for name, value in vars(self).items() if name != "_watch"}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Each clone of an estimator gets a history of its own, and shares the data."""
@@ -80,6 +84,7 @@ class Recorder:
         if not due and self._checked:
             return
         self._checked = True
+        self._watch.refresh()
         results = self._apart(self._evaluate if due else self._check, model)
         if due:
             self._results[step] = results
