@@ -70,7 +70,9 @@ def assert_predicts_like(model, X):
     if hasattr(model, "classes_") and len(model.classes_):
         labels = np.asarray(model.classes_)[labels_of(form.head, margins, linked)]
         np.testing.assert_array_equal(labels, model.predict(X).ravel())
-        if hasattr(model, "predict_proba"):
+        if getattr(model, "objective", None) == "binary:logitraw":  # its predict_proba varies
+            assert_same(linked, model.predict(X, output_margin=True))
+        elif hasattr(model, "predict_proba"):
             assert_same(linked, model.predict_proba(X))
         if hasattr(model, "decision_function"):
             assert_same(margins, model.decision_function(X))

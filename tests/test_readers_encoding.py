@@ -96,6 +96,7 @@ def assert_matches_or_both_refuse(model, X):
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("name", NUMERIC)
 def test_every_container_of_numbers_is_read_as_the_model_reads_it(name, container):
+    skip_if_sklearn_lacks_arrow(name, container)
     model, X, _ = fitted(name)
     X = np.where(abs(X) < 1e-30, 0, X) if container.startswith("csr") else X
     assert_matches_or_both_refuse(model, CONTAINERS[container](X[:-8]))
@@ -147,6 +148,11 @@ def with_text_categories(frame):
     return frame.assign(e=frame["e"].cat.rename_categories(str))
 
 
+def skip_if_sklearn_lacks_arrow(name, container):
+    if name.startswith("histogram-categor") and container.startswith("arrow"):
+        pytest.importorskip("sklearn", minversion="1.7")
+
+
 def refitted(model, X):
     from sklearn.base import clone
 
@@ -167,6 +173,7 @@ def refitted(model, X):
     ],
 )
 def test_categories_of_other_containers_are_recoded(name, container, fitted_on_pandas):
+    skip_if_sklearn_lacks_arrow(name, container)
     model, X, _ = fitted(name)
     X, convert = with_text_categories(X), CATEGORY_CONTAINERS[container]
     model = refitted(model, X if fitted_on_pandas else convert(X))
@@ -250,6 +257,30 @@ def test_categories_beyond_ascii_are_never_misread():
     except Unsupported:
         # These versions store such names cut short.
         assert tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 4)
+
+
+LABELS = {
+    "empty text": ["", "a", "ab"],
+    "beyond ascii": ["é", "日本", "a🙂"],
+    "signed": [7, -3, 2**40],
+    "uint8": np.array([7, 200, 5], np.uint8),
+    "uint16": np.array([7, 40000, 5], np.uint16),
+    "uint32": np.array([7, 2**31 + 5, 5], np.uint32),
+}
+
+
+@pytest.mark.parametrize("kind", LABELS)
+def test_xgboost_categories_of_every_type_are_recoded(kind):
+    xgboost = pytest.importorskip("xgboost", minversion="3.2" if kind == "empty text" else "3.4")
+    rng = np.random.default_rng(0)
+    codes = rng.integers(-1, 3, size=(2, 200))
+    first, last = (pd.Categorical.from_codes(each, pd.Index(LABELS[kind])) for each in codes)
+    X = pd.DataFrame({"first": first, "size": rng.normal(size=200), "last": last})
+    model = xgboost.XGBRegressor(n_estimators=5, enable_categorical=True, n_jobs=1)
+    model.fit(X, X["size"] + codes[0] ** 2 - codes[1])
+    assert len(read(model).category_nodes)
+    assert_predicts_like(model, X)
+    assert_predicts_like(model, X.assign(last=last.reorder_categories(last.categories[::-1])))
 
 
 @pytest.mark.parametrize(

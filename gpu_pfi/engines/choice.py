@@ -33,7 +33,8 @@ class Reading:
     @cached_property
     def form(self) -> Forest | Linear | Unsupported:
         try:
-            return read(self.split.final if self.split else self.model.original)
+            whole = self.model.original
+            return read(self.split.final if self.split else whole, whole, self._names)
         except Unsupported as reason:
             return type(reason)(str(reason))  # its traceback would keep the callers' arrays alive
         except Exception as error:

@@ -58,7 +58,8 @@ class Forest:
     """int32 (nodes,): positions in the node arrays."""
 
     threshold: HostArray
-    """float64 (nodes,): a row goes left when its encoded value, as float64, is <= this."""
+    """float64 (nodes,): a row goes left when its encoded value, as float64, is <= this.
+    It may be infinite. At a split by threshold `read` leaves no NaN."""
 
     missing_left: HostArray
     """bool (nodes,): where NaN goes."""

@@ -1,5 +1,6 @@
 """Whether X has the columns that a model was fitted on."""
 
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -29,9 +30,14 @@ def fitted_columns(model: Any) -> tuple[list[Hashable] | None, int | None]:
     if is_instance(model, "xgboost", "Booster"):
         return model.feature_names, model.num_features()
     if is_instance(model, "lightgbm", "LGBMModel", "Booster"):
-        return _unless_numbered(getattr(model, "booster_", model).feature_name(), "Column_")
+        stored = getattr(model, "booster_", model).feature_name()
+        made_up = stored == [f"Column_{position}" for position in range(len(stored))]
+        return None if made_up else stored, len(stored)
     if is_instance(model, "catboost", "CatBoost"):
-        return _unless_numbered(model.feature_names_, "")
+        by_position = _catboost_names(model)
+        made_up = all(name == str(position) for position, name in by_position.items())
+        # Its `n_features_in_` is 0 after loading, and stays as it was after a second fit.
+        return None if made_up else model.feature_names_, max(by_position) + 1
     names = getattr(model, "feature_names_in_", None)
     count = getattr(model, "n_features_in_", None)
     if names is None or list(names) == [f"Column_{position}" for position in range(len(names))]:
@@ -39,9 +45,11 @@ def fitted_columns(model: Any) -> tuple[list[Hashable] | None, int | None]:
     return [str(name) if isinstance(name, str) else name for name in names], len(names)
 
 
-def _unless_numbered(names: list[Hashable], prefix: str) -> tuple[list[Hashable] | None, int]:
-    made_up = names == [f"{prefix}{position}" for position in range(len(names))]
-    return None if made_up else names, len(names)
+def _catboost_names(model: Any) -> dict[int, str]:
+    """By position, with gaps after `drop_unused_features`. An unnamed column gets its number."""
+    positions = [*model.get_borders(), *model.get_cat_feature_indices()]
+    positions += [*model.get_text_feature_indices(), *model.get_embedding_feature_indices()]
+    return dict(zip(sorted(positions), model.feature_names_, strict=True))
 
 
 def check_columns(model: Model, names: Sequence[Hashable], named: bool) -> None:
@@ -49,11 +57,55 @@ def check_columns(model: Model, names: Sequence[Hashable], named: bool) -> None:
     for reader in _first_readers(model.original):
         own = (model.feature_names, model.n_features)
         fitted, count = own if reader is model.original else fitted_columns(reader)
-        # A frame made from an array has positions, not names.
-        if fitted is not None and named and list(names) != list(range(len(names))):
+        if named and is_instance(reader, "catboost", "CatBoost"):
+            if _catboost_goes_by_name(reader, names):
+                continue
+        elif named and fitted is not None and not _are_positions(names, fitted):
             _check_names(reader, [str(name) for name in fitted], names)
-        elif count not in (None, len(names)) and not _reads_any_shape(reader):
+            continue
+        if count not in (None, len(names)) and not _reads_any_shape(reader):
             raise ValueError(f"X has {len(names)} columns, but the model was fitted on {count}.")
+
+
+def _are_positions(names: Sequence[Hashable], fitted: Sequence[Hashable]) -> bool:
+    """A frame made from an array has positions, unless the model knows those numbers as names."""
+    return list(names) == list(range(len(names))) and set(map(str, names)) != set(map(str, fitted))
+
+
+def _catboost_goes_by_name(model: Any, names: Sequence[Hashable]) -> bool:
+    """It looks only for the columns that it uses. Raises ValueError if X lacks one."""
+    fitted, given = _catboost_names(model), set(map(str, names))
+    unused = {at for at, borders in model.get_borders().items() if not borders}
+    used = {at: name for at, name in fitted.items() if at not in unused}
+    if missing := [name for at, name in used.items() if name != str(at) and name not in given]:
+        raise _wrong_columns([f"lacks {listing(missing)}"])
+    if all(name != str(at) for at, name in used.items()):
+        return True
+    return given >= set(used.values()) and _catboost_numbers_are_names(model, fitted)
+
+
+def _catboost_numbers_are_names(model: Any, fitted: dict[int, str]) -> bool:
+    """It reports "0" for a column of that name and for one with none, but misses only the first."""
+    catboost = sys.modules["catboost"]
+    names = [fitted.get(at, str(at)) for at in range(max(fitted) + 1)]
+    row = catboost.Pool(
+        [["0"] * len(names)],
+        feature_names=[f"not {at}" if name == str(at) else name for at, name in enumerate(names)],
+        cat_features=model.get_cat_feature_indices(),
+        text_features=model.get_text_feature_indices(),
+        thread_count=1,
+    )
+    try:
+        model.predict(row, thread_count=1)
+    except catboost.CatBoostError:
+        return True
+    return False
+
+
+def _wrong_columns(faults: list[str]) -> ValueError:
+    return ValueError(
+        f"X does not have the columns that the model was fitted on: it {' and '.join(faults)}."
+    )
 
 
 def _first_readers(model: Any) -> Iterator[Any]:
@@ -92,9 +144,9 @@ def _check_names(reader: Any, fitted: list[str], names: Sequence[Hashable]) -> N
     given = [_spelling(reader, name) for name in names]
     if given == fitted:
         return
-    by_name = is_instance(reader, "catboost", "CatBoost")
-    if is_instance(reader, "sklearn.compose", "ColumnTransformer"):
-        by_name, fitted = True, _columns_used(reader, fitted)
+    by_name = is_instance(reader, "sklearn.compose", "ColumnTransformer")
+    if by_name:
+        fitted = _columns_used(reader, fitted)
     if is_instance(reader, "xgboost", "XGBRanker"):
         fitted = [name for name in fitted if name != "qid"]
         names = [name for name in names if name != "qid"]
@@ -107,9 +159,7 @@ def _check_names(reader: Any, fitted: list[str], names: Sequence[Hashable]) -> N
     if extra and not by_name:
         faults.append(f"has the extra {listing(extra)}")
     if faults:
-        raise ValueError(
-            f"X does not have the columns that the model was fitted on: it {' and '.join(faults)}."
-        )
+        raise _wrong_columns(faults)
     if by_name or given == fitted:
         return
     if len(given) != len(fitted):

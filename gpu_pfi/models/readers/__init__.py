@@ -1,5 +1,8 @@
 """Fitted models as flat forms. Each family is a module with a table of the classes it reads."""
 
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from gpu_pfi.errors import Unsupported
@@ -12,7 +15,9 @@ from gpu_pfi.models.readers import (
     sklearn_trees,
     xgboost,
 )
+from gpu_pfi.models.readers.encoding import Encoding
 from gpu_pfi.models.readers.identity import Reader, exact_name
+from gpu_pfi.models.readers.naming import last_step_names, placed
 
 _READERS: dict[str, Reader] = {
     **catboost.READERS,
@@ -24,8 +29,14 @@ _READERS: dict[str, Reader] = {
 }
 
 
-def read(model: object) -> Forest | Linear:
-    """The flat form of a fitted model. Raises `Unsupported` for any that is not known exactly."""
+def read(
+    model: object, whole: object = None, names: Sequence[Hashable] = range(0)
+) -> Forest | Linear:
+    """The flat form of a fitted model. Raises `Unsupported` for any that is not known exactly.
+
+    `whole` is the model itself or the pipeline that ends in it, and `names` are those of the
+    columns that `whole` is given, or a range for an array.
+    """
     reader = _READERS.get(exact_name(model))
     if reader is None:
         raise Unsupported(f"{type(model).__name__} is not a class that a fast engine reads")
@@ -33,9 +44,28 @@ def read(model: object) -> Forest | Linear:
     terms = form.leaf_values if isinstance(form, Forest) else form.weights
     if not (np.isfinite(terms).all() and np.isfinite(form.base).all()):
         raise Unsupported("the model holds values that are not finite")
-    if isinstance(form, Forest) and _mixes_kinds_of_split(form):
+    if isinstance(form, Linear):
+        return form
+    if _mixes_kinds_of_split(form):
         raise Unsupported("the model splits one column both by category and by threshold")
-    return form
+    if isinstance(form.encode, Encoding) and form.encode.locate is not None:
+        form = placed(form, form.encode, last_step_names(whole, names))
+    return _without_nan_thresholds(form)
+
+
+def _without_nan_thresholds(forest: Forest) -> Forest:
+    """No value is <= NaN, but bins need an order. All are <= infinity, so the sides swap."""
+    swapped = np.isnan(forest.threshold) & (forest.column >= 0)
+    swapped[forest.category_nodes] = False
+    if not swapped.any():
+        return forest
+    return replace(
+        forest,
+        left=np.where(swapped, forest.right, forest.left),
+        right=np.where(swapped, forest.left, forest.right),
+        threshold=np.where(swapped, np.inf, forest.threshold),
+        missing_left=forest.missing_left ^ swapped,
+    )
 
 
 def _mixes_kinds_of_split(forest: Forest) -> bool:

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.arrays import Array, HostArray, is_instance
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
 from gpu_pfi.models.readers.categories import NO_PAIRS
 from gpu_pfi.models.readers.encoding import Encoding
+from gpu_pfi.models.readers.frames import Names
 from gpu_pfi.models.readers.identity import Reader
 
 _CLASSIFIER_LINKS: dict[str, Callable[[Array], Array]] = {
@@ -76,6 +78,8 @@ def _exported(model: Any) -> Any:
         raise Unsupported("the model has categorical, text or embedding features")
     if not model._object._is_oblivious():
         raise Unsupported("the model's trees are not symmetric")
+    if not np.isfinite(list(chain.from_iterable(model.get_borders().values()))).all():
+        raise Unsupported("the model splits at infinity, which CatBoost cannot export")
     with tempfile.TemporaryDirectory() as folder:  # CatBoost exports to files only
         path = Path(folder, "model.json")
         model.save_model(str(path), format="json")
@@ -89,11 +93,16 @@ def _read(exported: Any, link: Callable[[Array], Array]) -> Forest:
     scale, bias = exported["scale_and_bias"]
     depths = np.array([len(tree["splits"] or ()) for tree in trees])
     splits = [split for tree in trees for split in tree["splits"] or ()]
+    if any(split["split_type"] != "FloatFeature" for split in splits):
+        raise EngineFailure("the model has an unknown kind of split")
+    # After `drop_unused_features` a feature's index is not its place in the list.
+    used = [each for each in features if each["borders"]] or features[:1]
+    place = {each["feature_index"]: at for at, each in enumerate(used)}
     # A last, unused split gives the leaves something to point at.
-    feature = np.array([*(split["float_feature_index"] for split in splits), 0])
+    feature = np.array([*(place[split["float_feature_index"]] for split in splits), 0])
     border = np.array([*(split["border"] for split in splits), 0], np.float32)
-    position = np.array([each["flat_feature_index"] for each in features])
-    nan_left = np.array([each["nan_value_treatment"] != "AsTrue" for each in features])
+    fitted = {each["flat_feature_index"]: each["feature_id"] for each in used}
+    nan_left = np.array([each["nan_value_treatment"] != "AsTrue" for each in used])
 
     # Each tree becomes a heap. Its root tests the last split, the highest bit of a leaf's index,
     # so that the leaves lie in the order of their indices.
@@ -113,7 +122,7 @@ def _read(exported: Any, link: Callable[[Array], Array]) -> Forest:
     return Forest(
         roots=roots.astype(np.int32),
         first_output=np.zeros(len(trees), np.int32),
-        column=np.where(is_leaf, -1, position[feature][split]).astype(np.int32),
+        column=np.where(is_leaf, -1, feature[split]).astype(np.int32),
         left=left,
         right=left + 1,
         threshold=border[split].astype(np.float64),
@@ -124,8 +133,28 @@ def _read(exported: Any, link: Callable[[Array], Array]) -> Forest:
         base=np.broadcast_to(bias or 0, leaves.shape[1]).astype(np.float64),
         divisor=1.0,
         head=Head(np.float64, link, "margin"),
-        encode=_CatBoostEncoding(dtype=np.float32, allows_nan=True, allows_infinity=True),
+        encode=_CatBoostEncoding(
+            dtype=np.float32, allows_nan=True, allows_infinity=True, locate=partial(_locate, fitted)
+        ),
     )
+
+
+def _locate(fitted: dict[int, str], names: Names) -> HostArray:
+    """`fitted` has the position and name of each feature in use. An unnamed one has the name "".
+
+    CatBoost goes by name if it finds them all. If not, it goes by position, and no name may differ.
+    """
+    if names is not None:
+        given = [str(name) for name in names]
+        position_of = {name: at for at, name in enumerate(given)}
+        wanted = set(fitted.values())
+        distinct = len(wanted) == len(fitted) and len(position_of) == len(given)
+        if distinct and wanted <= position_of.keys():
+            return np.array([position_of[name] for name in fitted.values()])
+        for at, name in fitted.items():
+            if at >= len(given) or (name and given[at] not in ("", name)):
+                raise Unsupported("X lacks a column that the model uses")
+    return np.array(list(fitted))
 
 
 READERS: dict[str, Reader] = {

@@ -1,5 +1,6 @@
 """From the user's rows to the numbers that a model sees. Readers subclass it for their quirks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,7 @@ from gpu_pfi.arrays import (
     on_gpu,
 )
 from gpu_pfi.errors import Unsupported
-from gpu_pfi.models.readers.frames import Column, frame_columns, frame_library
+from gpu_pfi.models.readers.frames import Column, Names, column_names, frame_columns, frame_library
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,21 @@ class Encoding:
     trained_codes: dict[int, dict[Any, int]] = field(default_factory=dict)
     """For each categorical column that the model was fitted on, the code of each label."""
 
+    locate: Callable[[Names], HostArray] | None = None
+    """For a model that goes by names: the position of each of its features among such columns."""
+
+    positions: HostArray | None = None
+    """Where the flat form has those features."""
+
     def __call__(self, rows: Any, columns: HostArray) -> Array:
+        # A frame that is moved to a GPU becomes an array, with its columns where they were.
+        if self.locate is not None and self.positions is not None and not on_gpu(rows):
+            found = self.locate(column_names(rows))
+            if not np.array_equal(found, self.positions):
+                raise Unsupported("the model does not find its columns where they were expected")
+        return self.encoded(rows, columns)
+
+    def encoded(self, rows: Any, columns: HostArray) -> Array:
         if is_instance(rows, "scipy.sparse", "csr_matrix", "csr_array"):
             return self.adjusted(self.from_sparse(rows, columns), columns)
         if isinstance(rows, np.ndarray) or on_gpu(rows):

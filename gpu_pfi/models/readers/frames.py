@@ -1,13 +1,16 @@
 """The columns of any data frame as plain arrays, on the side that the frame is on."""
 
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gpu_pfi.arrays import Array, HostArray, beside, is_instance
 from gpu_pfi.errors import Unsupported
+
+Names: TypeAlias = Sequence[Hashable] | None
+"""Of a frame's columns. An array has none."""
 
 
 class Column(NamedTuple):
@@ -30,6 +33,13 @@ def frame_library(rows: object) -> str | None:
         if is_instance(rows, library, "Table" if library == "pyarrow" else "DataFrame"):
             return library
     return None
+
+
+def column_names(rows: Any) -> Names:
+    library = frame_library(rows)
+    if library is None:
+        return None
+    return list(rows.column_names if library == "pyarrow" else rows.columns)
 
 
 def frame_columns(frame: Any, library: str) -> list[Column]:

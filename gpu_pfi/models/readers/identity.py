@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models.forms import Forest, Linear
 
 Reader: TypeAlias = Callable[[Any], Forest | Linear]
@@ -19,5 +19,9 @@ def exact_name(model: object) -> str:
 
 
 def require_fitted(model: object, attribute: str) -> None:
-    if not hasattr(model, attribute):
-        raise Unsupported(f"the {type(model).__name__} is not fitted")
+    if hasattr(model, attribute):
+        return
+    # By scikit-learn's convention, fitting leaves attributes whose names end in an underscore.
+    if any(name.endswith("_") and not name.startswith("__") for name in vars(model)):
+        raise EngineFailure(f"the fitted {type(model).__name__} has no attribute {attribute}")
+    raise Unsupported(f"the {type(model).__name__} is not fitted")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.arrays import Array, HostArray, beside, namespace
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
 from gpu_pfi.models.readers.categories import NO_PAIRS, codes_by_label, set_bits
@@ -106,8 +106,10 @@ def _read_wrapper(model: Any) -> Forest:
 def _read_booster(booster: Any, object_dtype: Any = np.float32) -> Forest:
     dump = booster.model_to_string()  # like `predict`, it stops at `best_iteration`
     start, end = dump.find("\nTree=0\n"), dump.find("\nend of trees\n")
-    if start < 0:
+    if not booster.num_trees():
         raise Unsupported("the model has no trees")
+    if not 0 <= start < end:
+        raise EngineFailure("the LightGBM model is saved in an unknown layout")
     header = dict(line.partition("=")[::2] for line in dump[:start].split("\n"))
     fields = _tree_fields(dump[start:end])
     if "1" in fields["is_linear"]:

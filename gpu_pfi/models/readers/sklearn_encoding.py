@@ -9,7 +9,7 @@ from gpu_pfi.arrays import Array, HostArray, beside, namespace
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.readers.categories import codes_by_label
 from gpu_pfi.models.readers.encoding import Encoding, as_floats
-from gpu_pfi.models.readers.frames import Column, text_column
+from gpu_pfi.models.readers.frames import Column, column_names, text_column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,16 @@ class OrdinalEncoding(Encoding):
 
     categories: dict[int, HostArray]
     """Each categorical column's values in training, by code; without NaN."""
+
+    names: list[str] | None
+    """Of the columns in training."""
+
+    def from_frame(self, frame: Any) -> Array:
+        # The model may pick such columns by name, or refuse them. Only text counts as a name.
+        given = column_names(frame) or ()
+        if self.names not in (None, given) and any(isinstance(name, str) for name in given):
+            raise Unsupported("the columns are not in the order that the model was fitted on")
+        return super().from_frame(frame)
 
     def from_array(self, array: Array) -> Array:
         columns = [
@@ -63,15 +73,18 @@ class OrdinalEncoding(Encoding):
         return column.recoded(codes)
 
 
-def ordinal_encoding(is_categorical: HostArray, encoder: Any, **rules: Any) -> OrdinalEncoding:
+def ordinal_encoding(model: Any, encoder: Any, **rules: Any) -> OrdinalEncoding:
     categories = {
         int(position): values[:-1] if values[-1] != values[-1] else values
         for position, values in zip(
-            np.flatnonzero(is_categorical), encoder.categories_, strict=True
+            np.flatnonzero(model.is_categorical_), encoder.categories_, strict=True
         )
     }
     trained_codes = {at: codes_by_label(values.tolist()) for at, values in categories.items()}
-    return OrdinalEncoding(categories=categories, trained_codes=trained_codes, absent=None, **rules)
+    names = list(model.feature_names_in_) if hasattr(model, "feature_names_in_") else None
+    return OrdinalEncoding(
+        categories=categories, trained_codes=trained_codes, names=names, absent=None, **rules
+    )
 
 
 def _codes_of_numbers(values: Array, categories: HostArray) -> Array:

@@ -31,7 +31,7 @@ def _read(model: Any) -> Forest:
         # The model moves its categorical columns to the front.
         column = np.argsort(~model.is_categorical_, kind="stable")[nodes["feature_idx"]]
         encoder = model._preprocessor.named_transformers_["encoder"]
-        encode = ordinal_encoding(model.is_categorical_, encoder, **rules)
+        encode = ordinal_encoding(model, encoder, **rules)
         bitsets = [tree.raw_left_cat_bitsets for tree in trees]
         n_bitsets = np.array([len(own) for own in bitsets])
         bitset = np.repeat(np.cumsum(n_bitsets) - n_bitsets, sizes) + nodes["bitset_idx"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_pfi.arrays import Array
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.readers.identity import exact_name
 
@@ -18,7 +18,9 @@ _LINKS: dict[str, Callable[[Array], Array]] = {
 
 
 def link_of(loss: Any) -> Callable[[Array], Array]:
-    link = _LINKS.get(exact_name(loss.link))
-    if link is None or not exact_name(loss).startswith("sklearn."):
+    name = exact_name(loss.link)
+    if not (exact_name(loss).startswith("sklearn.") and name.startswith("sklearn.")):
         raise Unsupported("the model has a custom loss")
-    return link
+    if name not in _LINKS:
+        raise EngineFailure(f"the model's loss has the unknown link {name}")
+    return _LINKS[name]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.arrays import HostArray
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
 from gpu_pfi.models.readers.categories import NO_PAIRS, member_pairs, set_bits
@@ -64,7 +64,7 @@ def _read_average(model: Any, estimators: Sequence[Any]) -> Forest:
     if getattr(model, "is_categorical_", None) is None:
         encode = TreeEncoding(**rules)
     else:
-        encode = ordinal_encoding(model.is_categorical_, model._categorical_encoder, **rules)
+        encode = ordinal_encoding(model, model._categorical_encoder, **rules)
     return Forest(
         **_splits(trees, encode),
         first_output=np.zeros(len(trees), np.int32),
@@ -158,7 +158,7 @@ def _goes_left(splits: HostArray, n_codes: int) -> HostArray:
     """bool (splits, codes)."""
     kind, words = splits["split_kind"], splits["left_cat_bitset"]
     if not np.isin(kind, (_NUMERIC, _BITSET, _HASH)).all():
-        raise Unsupported("the model has an unknown kind of split")
+        raise EngineFailure("the model has an unknown kind of split")
     codes = np.arange(n_codes, dtype=np.uint32)
     goes_left: HostArray = codes <= splits["threshold"][:, None]
     goes_left[kind == _BITSET] = set_bits(words[kind == _BITSET])[:, codes % 256]

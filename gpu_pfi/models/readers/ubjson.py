@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.arrays import HostArray
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import EngineFailure, Unsupported
 
 _FORMATS = dict(zip(b"iUIlLdD", (">b", ">B", ">h", ">i", ">q", ">f", ">d"), strict=True))
 _SCALARS = {marker: struct.Struct(code) for marker, code in _FORMATS.items()}
@@ -34,7 +34,7 @@ class Trees:
                 self.end = _value(buffer, int(at[-1] + value_at - at[0]))[1] + len(b"}")
                 """Where the last tree ends."""
                 if buffer[self.end - 1] != ord("}"):
-                    raise Unsupported(_UNKNOWN)
+                    raise EngineFailure(_UNKNOWN)
                 return
             # The last byte of a key's length and its first seven letters identify it.
             if len(key) >= 7 and (numbers[at + 8] != numbers[at[0] + 8]).any():
@@ -48,7 +48,7 @@ class Trees:
                 self._arrays[key] = dtype, first, counts
                 at = first + counts * dtype.itemsize
             else:
-                raise Unsupported(_UNKNOWN)
+                raise EngineFailure(_UNKNOWN)
 
     def __contains__(self, key: str) -> bool:
         return key in self._arrays
@@ -93,7 +93,7 @@ def _value(buffer: bytearray, at: int) -> tuple[Any, int]:
         return _array(buffer, at)
     if marker in _CONSTANTS:
         return _CONSTANTS[marker], at
-    raise Unsupported(_UNKNOWN)
+    raise EngineFailure(_UNKNOWN)
 
 
 def _array(buffer: bytearray, at: int) -> tuple[Any, int]:
@@ -126,6 +126,6 @@ def _trees(buffer: bytearray, at: int) -> tuple[Any, int]:
     opening = re.compile(re.escape(bytes(buffer[at : _text(buffer, at + 1)[1]])))
     starts = [match.start() for match in opening.finditer(buffer, at)]
     if len(starts) != count:
-        raise Unsupported(_UNKNOWN)
+        raise EngineFailure(_UNKNOWN)
     trees = Trees(buffer, np.array(starts))
     return trees, trees.end

@@ -3,18 +3,19 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, namespace
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.arrays import Array, HostArray, beside, namespace, on_gpu
+from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
 from gpu_pfi.models.readers.categories import NO_PAIRS, codes_by_label
 from gpu_pfi.models.readers.encoding import Encoding, as_floats, whole_codes
-from gpu_pfi.models.readers.frames import Column
+from gpu_pfi.models.readers.frames import Column, Names, frame_library
 from gpu_pfi.models.readers.identity import Reader, exact_name, require_fitted
 from gpu_pfi.models.readers.ubjson import Trees, parse_model
 
@@ -42,6 +43,9 @@ _LINKS: dict[str, Callable[[Array], Array]] = {
 _DELETED = 2**31 - 1
 """The feature of a node that pruning has removed."""
 
+_UNSIGNED = (10, 12, 14, 16)
+"""The types of categories that are unsigned integers. Their bits are saved as signed ones."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class _XGBoostEncoding(Encoding):
@@ -49,6 +53,17 @@ class _XGBoostEncoding(Encoding):
     categorical: HostArray
     """bool (columns,): those with category splits."""
     unlisted_code: int
+
+    def encoded(self, rows: Any, columns: HostArray) -> Array:
+        if self.positions is not None and rows.shape[1] > len(self.positions):
+            if frame_library(rows) in ("pandas", "cudf"):
+                rows = rows.iloc[:, self.positions]
+            elif on_gpu(rows):
+                rows = rows[:, beside(self.positions, rows)]
+            else:
+                raise Unsupported("X has more columns than the model was fitted on")
+            columns = np.searchsorted(self.positions, columns)
+        return super().encoded(rows, columns)
 
     def from_array(self, array: Array) -> Array:
         return self._without_marker(as_floats(array, np.float32))
@@ -115,11 +130,26 @@ def _read_wrapper(model: Any) -> Forest:
     return _read(saved, None if best is None else int(best) + 1, missing)
 
 
+def _read_ranker(model: Any) -> Forest:
+    forest = _read_wrapper(model)
+    assert isinstance(forest.encode, _XGBoostEncoding)
+    locate = partial(_locate_beside_qid, len(forest.encode.categorical))
+    return replace(forest, encode=replace(forest.encode, locate=locate))
+
+
+def _locate_beside_qid(n_features: int, names: Names) -> HostArray:
+    """A ranker drops the column "qid" of a frame, wherever it lies."""
+    if names is None or len(names) != n_features + 1 or "qid" not in names:
+        return np.arange(n_features)
+    return np.delete(np.arange(len(names)), list(names).index("qid"))
+
+
 def _saved(booster: Any) -> Any:
     try:
-        return parse_model(booster.save_raw("ubj"))
+        booster.num_features()
     except sys.modules["xgboost"].core.XGBoostError as error:
         raise Unsupported("the Booster is not fitted") from error
+    return parse_model(booster.save_raw("ubj"))
 
 
 def _read(saved: Any, n_rounds: int | None, missing: float) -> Forest:
@@ -149,8 +179,10 @@ def _read(saved: Any, n_rounds: int | None, missing: float) -> Forest:
         leaf_values = _vector_leaves(trees, n_trees, n_outputs, is_leaf, right)
     elif len(trees.joined("base_weights", 1)) == sizes[0]:
         leaf_values = np.where(is_leaf, conditions, 0).astype(np.float64)[:, None]
-    else:
+    elif tuple(saved["version"]) < (3, 2):
         raise Unsupported("the model's vector leaves are in an old layout")
+    else:
+        raise EngineFailure("the model's leaves are in an unknown layout")
     if tree_weights := booster.get("weight_drop", model.get("weight_drop")):
         leaf_values *= np.repeat(tree_weights[:n_trees], sizes)[:, None]
     left += offsets
@@ -163,13 +195,15 @@ def _read(saved: Any, n_rounds: int | None, missing: float) -> Forest:
     categorical = np.zeros(int(parameters["num_feature"]), np.bool_)
     categorical[column[nodes]] = True
 
+    with np.errstate(over="ignore"):  # below the least float32 lies -inf
+        threshold = np.nextafter(conditions, np.float32(-np.inf)).astype(np.float64)
     return Forest(
         roots=roots,
         first_output=np.array(model["tree_info"][:n_trees], np.int32),
         column=column,
         left=left,
         right=right,
-        threshold=np.nextafter(conditions, np.float32(-np.inf)).astype(np.float64),
+        threshold=threshold,
         missing_left=missing_left,
         category_nodes=category_nodes,
         category_codes=category_codes,
@@ -242,9 +276,11 @@ def _trained_codes(model: Any) -> dict[int, dict[Any, int]]:
     trained = {}
     for position, stored in enumerate(model.get("cats", {}).get("enc", ())):
         if "offsets" in stored:
-            text = stored["values"].tobytes()
+            text = stored["utf8_bytes" if "utf8_bytes" in stored else "values"].tobytes()
             spans = pairwise(stored["offsets"].tolist())
             labels = [text[start:end].decode(errors="surrogateescape") for start, end in spans]
+        elif stored["type"] in _UNSIGNED:
+            labels = stored["values"].view(f">u{stored['values'].itemsize}").tolist()
         else:
             labels = stored["values"].tolist()
         if labels:
@@ -258,5 +294,5 @@ READERS: dict[str, Reader] = {
     "xgboost.XGBClassifier": _read_wrapper,
     "xgboost.XGBRFRegressor": _read_wrapper,
     "xgboost.XGBRFClassifier": _read_wrapper,
-    "xgboost.XGBRanker": _read_wrapper,
+    "xgboost.XGBRanker": _read_ranker,
 }
