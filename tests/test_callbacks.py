@@ -12,9 +12,14 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import gpu_pfi
+from gpu_pfi.models.adapters.versions import check_versions
+from tests import reference
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(400, 5)).astype(np.float32)
@@ -79,6 +84,106 @@ def test_xgboost_reads_the_trainings_marker_of_missing_values(source, engine, de
         data = xgboost.DMatrix(gaps, Y) if given else xgboost.DMatrix(marked, Y, missing=-999)
         booster = xgboost.train({}, data, 3, callbacks=[callback])
     assert_same(callback.history[3], gpu_pfi.permutation_importance(booster, gaps, Y, **OPTIONS))
+
+
+def with_gaps(marker, share=0.3, seed=0):
+    """The rows with gaps in the first column, and the same with a marker in them."""
+    gaps = X.copy()
+    gaps[np.random.default_rng(seed).random(400) < share, 0] = np.nan
+    return gaps, np.nan_to_num(gaps, nan=marker)
+
+
+def forgetful(xgboost, way, folder, *data, **options):
+    matrix = xgboost.DMatrix(*data, **options)
+    if way == "sliced":
+        return matrix.slice(np.arange(matrix.num_row()))
+    matrix.save_binary(folder / "rows")
+    return xgboost.DMatrix(folder / "rows")
+
+
+@pytest.mark.parametrize("way", ["sliced", "loaded"])
+@pytest.mark.parametrize(
+    ("marker", "share"), [(-999, 0.3), (0, 0.02), (-1, 0.02), (0.123, 0.3), (-54321, 0.02)]
+)
+@pytest.mark.parametrize("wrap", [np.asarray, pd.DataFrame])
+def test_xgboost_refuses_a_marker_that_its_dmatrix_forgot(way, marker, share, wrap, tmp_path):
+    xgboost, Callback = library("xgboost")
+    gaps, marked = with_gaps(marker, share)
+    data = forgetful(xgboost, way, tmp_path, marked[:300], Y[:300], missing=marker)
+    rows, y = wrap(marked[300:]), Y[300:]
+    with pytest.raises(ValueError, match=f"Pass missing={float(marker)} if"):
+        xgboost.train({}, data, 3, callbacks=[Callback(rows, y, every=3)])
+    callback = Callback(rows, y, every=3, missing=marker, **OPTIONS)
+    booster = xgboost.train({}, data, 3, callbacks=[callback])
+    expected = gpu_pfi.permutation_importance(booster, gaps[300:], y, **OPTIONS)
+    assert_same(callback.history[3], expected)
+
+
+def test_xgboost_asks_about_a_customary_marker_that_training_never_met():
+    xgboost, Callback = library("xgboost")
+    marked, data = with_gaps(-999, 0.01)[1], xgboost.DMatrix(X, Y)
+    with pytest.raises(ValueError, match=r"or missing=numpy\.nan"):
+        xgboost.train({}, data, 3, callbacks=[Callback(marked, Y, every=3)])
+    callback = Callback(marked, Y, every=3, missing=np.nan, **OPTIONS)
+    booster = xgboost.train({}, data, 3, callbacks=[callback])
+    assert_same(callback.history[3], gpu_pfi.permutation_importance(booster, marked, Y, **OPTIONS))
+
+
+@pytest.mark.parametrize("source", ["estimator", "QuantileDMatrix"])
+def test_xgboost_believes_a_source_that_cannot_forget(source):
+    xgboost, Callback = library("xgboost")
+    gaps, marked = with_gaps(-999)
+    callback = Callback(marked, Y, every=3, **OPTIONS)
+    if source == "estimator":  # the exact method takes a plain DMatrix
+        model = xgboost.XGBRegressor(n_estimators=3, tree_method="exact", callbacks=[callback])
+        model.fit(gaps, Y)
+    else:
+        model = xgboost.train({}, xgboost.QuantileDMatrix(gaps, Y), 3, callbacks=[callback])
+    assert_same(callback.history[3], gpu_pfi.permutation_importance(model, marked, Y, **OPTIONS))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_xgboost_needs_no_marker_for_ordinary_rows(seed, tmp_path):
+    xgboost, Callback = library("xgboost")
+    rng = np.random.default_rng(seed)
+    columns = X[:, 0], X[:, 1].round(2), rng.poisson(3, 400), rng.lognormal(0, 2, 400)
+    rows = np.column_stack([*columns, rng.integers(-500, 500, 400), rng.random(400) < 0.01])
+    rows[rng.random(rows.shape) < [0, 0.005, 0.2][seed % 3]] = np.nan
+    rows = sparse.csr_matrix(rows) if seed % 4 == 3 else rows
+    data = forgetful(xgboost, "sliced", tmp_path, rows[:300], Y[:300])
+    callback = Callback(rows[300:], Y[300:], every=2, **OPTIONS)
+    booster = xgboost.train({}, data, 2, callbacks=[callback])
+    expected = gpu_pfi.permutation_importance(booster, rows[300:], Y[300:], **OPTIONS)
+    assert_same(callback.history[2], expected)
+
+
+@pytest.mark.parametrize("way", ["as made", "subset", "loaded"])
+@pytest.mark.parametrize("params", [{"zero_as_missing": True}, {"use_missing": False}])
+def test_lightgbm_keeps_its_rule_for_missing_values_in_the_model(params, way, tmp_path):
+    lightgbm, Callback = library("lightgbm")
+    rows, params = np.where(X > 0.5, 0, with_gaps(0)[0]), {"verbose": -1, **params}
+    data = lightgbm.Dataset(rows, Y, params=params)
+    if way == "subset":
+        data = data.subset(range(300))
+    elif way == "loaded":
+        data.save_binary(tmp_path / "rows")
+        data = lightgbm.Dataset(tmp_path / "rows", params=params)
+    callback = Callback(rows, Y, every=3, metric="mse", **OPTIONS)
+    booster = lightgbm.train(params, data, 3, callbacks=[callback])
+    expected = reference.loop(lambda X: np.mean((booster.predict(X) - Y) ** 2), rows, n_repeats=2)
+    reference.assert_matches(callback.history[3], expected, 1e-6)
+
+
+@pytest.mark.parametrize("version", ["1.7.6", "2.0.3"])
+def test_an_old_xgboost_is_refused_by_name(version, monkeypatch):
+    xgboost, Callback = library("xgboost")
+    monkeypatch.setattr(xgboost, "__version__", version)
+    refusal = f"XGBoost {version} .* pip install --upgrade xgboost"
+    with pytest.raises(ValueError, match=refusal):
+        Callback(X, Y, every=1)
+    with pytest.raises(ValueError, match=refusal):
+        check_versions(make_pipeline(StandardScaler(), xgboost.XGBRegressor()))
+    check_versions(StandardScaler())
 
 
 def test_xgboost_asks_for_the_marker_where_it_cannot_see_it():

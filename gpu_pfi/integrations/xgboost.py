@@ -1,8 +1,6 @@
 """Importance during XGBoost's training."""
 
-import inspect
 import math
-import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
@@ -11,7 +9,9 @@ from typing import Any, Unpack
 from gpu_pfi.engines.choice import Reading
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
+from gpu_pfi.integrations.xgboost_missing import trained_missing
 from gpu_pfi.models import Model
+from gpu_pfi.models.adapters.versions import check_xgboost_version
 from gpu_pfi.models.adapters.xgboost import XGBoostModel
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.readers.xgboost import with_missing
@@ -40,7 +40,8 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         The labels in y of classes 0, 1, ... By default those numbers, or else y's sorted values.
     missing
         The number that marks a missing value in X, beside NaN. By default the `missing` of the
-        estimator or DMatrix that is trained. A DMatrix that was sliced or loaded has forgotten it.
+        estimator or DMatrix that is trained. A DMatrix that was sliced or loaded has forgotten it,
+        so training is refused if X holds a value that may have been its marker.
     **options
         Those of `permutation_importance`. `memory_limit` is 512 MiB unless given.
 
@@ -62,6 +63,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         missing: float | None = None,
         **options: Unpack[Keywords],
     ) -> None:
+        check_xgboost_version()
         require(isinstance(missing, Real | None), "missing", missing, "a number or None")
         super().__init__(X, y, every=every, on_result=on_result, **options)
         self._classes = checked_classes(classes)
@@ -70,7 +72,10 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
     def before_training(self, model: Any) -> Any:
         if not isinstance(model, xgboost.Booster):
             raise TypeError("ImportanceCallback follows one model. Use xgboost.train, not cv.")
-        self._marker = float(_trained_missing() if self.missing is None else self.missing)
+        if self.missing is not None:
+            self._marker = float(self.missing)
+        elif xgboost.collective.get_rank() == 0:
+            self._marker = trained_missing(self._evaluation.data.table)
         self._begin(model.num_boosted_rounds())
         return model
 
@@ -104,14 +109,3 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
             if self._classes is not None or not set(labels) <= set(model.classes.tolist()):
                 model.classes = self._labels_of(len(model.classes), self._classes)
         return model
-
-
-def _trained_missing() -> Any:
-    """A Booster does not keep it and a callback is not told, so it is read from the caller."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_globals.get("__name__") == "xgboost.training" and "dtrain" in frame.f_locals:
-            return frame.f_locals["dtrain"].missing
-    raise TypeError(
-        "Outside xgboost.train, ImportanceCallback cannot see which value marks missing data. "
-        "Pass missing=numpy.nan, or the DMatrix's own `missing`."
-    )

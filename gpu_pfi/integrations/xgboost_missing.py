@@ -1,0 +1,159 @@
+"""Which number marks missing values in an XGBoost training.
+
+A Booster does not keep it and a callback is not told, so it is read from the DMatrix in the caller.
+A DMatrix that was sliced or loaded says NaN whatever it was made with, and looks like any other.
+But it stores its marker nowhere. So NaN is refused where X has such a value that may be a marker.
+"""
+
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpu_pfi.arrays import HostArray, is_instance
+from gpu_pfi.data import Table
+from gpu_pfi.errors import Unsupported
+from gpu_pfi.models.adapters.outputs import without_tensor
+from gpu_pfi.models.readers.encoding import as_floats
+from gpu_pfi.models.readers.frames import frame_columns, frame_library
+from gpu_pfi.workers import blocks
+
+_WRAPPERS = ("xgboost.sklearn", "xgboost.dask", "xgboost.spark")
+"""They make the DMatrix themselves, with their own `missing`."""
+
+_SIZES = [*(10.0**digits - 1 for digits in range(2, 10)), float(np.finfo(np.float32).max), np.inf]
+_CUSTOMARY = np.array([0, -1, -9, *_SIZES, *np.negative(_SIZES)], np.float32)
+
+_CHANCE = 1e-3
+"""How seldom an ordinary value of a column may be so frequent in X and absent from training."""
+
+_BLOCK = 1 << 20
+"""How many entries of the DMatrix are copied at once."""
+
+
+class _Suspects(NamedTuple):
+    """The values of one column of X that could be a marker."""
+
+    customary: HostArray
+
+    frequent: HostArray
+    """So frequent that training should have met them too."""
+
+    ends: HostArray
+    """The least and the greatest, if the column has no NaN."""
+
+
+class _Stored(NamedTuple):
+    """What a DMatrix holds."""
+
+    found: HostArray
+    """Those of the values sought that are in any column."""
+
+    counts: HostArray
+    lowest: HostArray
+    highest: HostArray
+    """For each column."""
+
+
+def trained_missing(table: Table) -> float:
+    """Call it inside `xgboost.train`. `table` is X."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    for depth, frame in enumerate(frames):
+        if modules[depth] == "xgboost.training" and "dtrain" in frame.f_locals:
+            matrix = frame.f_locals["dtrain"]
+            wrapped = any(module.startswith(_WRAPPERS) for module in modules[depth:])
+            if math.isnan(matrix.missing) and not wrapped and _may_have_forgotten(matrix):
+                # XGBoost gives its own error for an X that does not hold numbers.
+                with suppress(Unsupported):
+                    _refuse_possible_marker(matrix, table)
+            return float(matrix.missing)
+    raise TypeError(
+        "Outside xgboost.train, ImportanceCallback cannot see which value marks missing data. "
+        "Pass missing=numpy.nan, or the DMatrix's own `missing`."
+    )
+
+
+def _may_have_forgotten(matrix: Any) -> bool:
+    """A quantile or external-memory DMatrix can be neither sliced nor saved."""
+    if not matrix.num_row():
+        return False
+    try:
+        matrix.slice([0], allow_groups=True)
+    except sys.modules["xgboost"].core.XGBoostError:
+        return False
+    return True
+
+
+def _refuse_possible_marker(matrix: Any, table: Table) -> None:
+    if len(table.names) != matrix.num_col():
+        return  # the check of X's columns says so
+    share = table.n_rows / (table.n_rows + matrix.num_row())
+    columns = [_suspects(column, share) for column in _numbers(table)]
+    sought = np.unique(np.concatenate([values for each in columns for values in each]))
+    if not len(sought):
+        return
+
+    stored = _stored(matrix, sought)
+    for at, (customary, frequent, ends) in enumerate(columns):
+        low, high = stored.lowest[at], stored.highest[at]
+        possible = customary[(customary < low) | (customary > high)]
+        if stored.counts[at] < matrix.num_row():  # something was missing in training
+            # Within the range, -9 and 99 are everyday values. So are all but 0 if X has NaN too.
+            telling = ~np.isin(abs(customary), (9, 99)) if len(ends) else customary == 0
+            within = customary[telling]
+            reach = max(high - low, 0.0)
+            far = ends[((ends < low - reach) | (ends > high + reach)) & (ends == np.trunc(ends))]
+            possible = np.concatenate([frequent, possible, within, far])
+        if len(unseen := possible[~np.isin(possible, stored.found)]):
+            raise ValueError(
+                "ImportanceCallback cannot tell which value marks missing data: column "
+                f"{table.names[at]!r} of X holds {unseen[0]!s}, which the training DMatrix stores "
+                "nowhere, and a DMatrix that was sliced or loaded has forgotten its `missing`. "
+                f"Pass missing={unseen[0]!s} if that is the marker, or missing=numpy.nan if there "
+                "is no other."
+            )
+
+
+def _suspects(column: HostArray, share: float) -> _Suspects:
+    """`share` is the chance that a row went to X rather than to training."""
+    values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    by_chance = len(values) * share**counts
+    return _Suspects(
+        customary=values[np.isin(values, _CUSTOMARY)],
+        frequent=values[(by_chance < _CHANCE) & (counts > 1)],
+        ends=values[[0, -1]] if 0 < counts.sum() == len(column) else values[:0],
+    )
+
+
+def _numbers(table: Table) -> Iterator[HostArray]:
+    """Each column of X as XGBoost compares it with the marker; empty unless it holds numbers."""
+    rows = table.on_host().view(slice(0, table.n_rows))
+    if is_instance(rows, "scipy.sparse", "spmatrix", "sparray"):
+        rows = rows.tocsc()
+        columns = np.split(rows.data, rows.indptr[1:-1])
+    elif library := frame_library(rows):
+        found = frame_columns(rows, library)
+        columns = [each.values if each.labels is None else np.empty(0) for each in found]
+    else:
+        columns = list(np.asarray(without_tensor(rows)).reshape(table.n_rows, -1).T)
+    return (as_floats(column, np.float32) for column in columns)
+
+
+def _stored(matrix: Any, sought: HostArray) -> _Stored:
+    width = matrix.num_col()
+    found, counts = np.zeros(len(sought), bool), np.zeros(width, np.int64)
+    lowest, highest = np.full(width, np.inf, np.float32), np.full(width, -np.inf, np.float32)
+    per_row = max(matrix.num_nonmissing() // matrix.num_row(), 1)
+    for part in blocks(matrix.num_row(), max(_BLOCK // per_row, 1)):
+        block = matrix.slice(np.arange(part.start, part.stop), allow_groups=True).get_data()
+        found |= np.isin(sought, block.data)
+        counts += np.bincount(block.indices, minlength=width)
+        np.minimum.at(lowest, block.indices, block.data)
+        np.maximum.at(highest, block.indices, block.data)
+    return _Stored(sought[found], counts, lowest.astype(np.float64), highest.astype(np.float64))
