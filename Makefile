@@ -1,4 +1,4 @@
-# Every target but those for a GPU installs what it needs into $(VENV).
+# Every target but those for a GPU installs what it needs, into $(VENV) or .venv-lowest.
 PYTHON ?= python3
 VENV ?= .venv
 # More extras to install, such as: make demo EXTRAS=cuda13
@@ -8,14 +8,32 @@ WORKERS ?= 2
 comma := ,
 more := $(if $(EXTRAS),$(comma)$(EXTRAS))
 bin := $(VENV)/bin
+pip := $(bin)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint measure-gpu has-gpu test-gpu benchmark-gpu sanitize-gpu
+.PHONY: demo test test-newest test-lowest lint measure-gpu has-gpu test-gpu benchmark-gpu sanitize-gpu
 
 demo: $(VENV)/installed-demo$(more)
 	$(bin)/python examples/demo.py
 
 test: $(VENV)/installed-dev$(more)
 	$(bin)/python -m pytest -n $(WORKERS) --dist loadgroup
+
+# xgboost-cpu lags behind xgboost, whose GPU libraries --no-deps leaves out.
+test-newest: $(VENV)/installed-dev$(more)
+	$(pip) uninstall --yes xgboost-cpu xgboost
+	$(pip) install --no-compile --no-deps xgboost
+	$(MAKE) test
+
+# With each requirement at its lower bound, which takes Python 3.11.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/python -m pytest -n $(WORKERS) --dist loadgroup --ignore tests/cuda
+
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) .ci/lowest.py > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check \
+		--constraint $(@D)/constraints.txt --editable ".[test]"
+	touch $@
 
 lint: $(VENV)/installed-dev$(more)
 	$(bin)/ruff check .
@@ -49,5 +67,5 @@ $(bin)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed-%: pyproject.toml | $(bin)/python
-	$(bin)/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
+	$(pip) install --no-compile --editable ".[$*]"
 	touch $@
