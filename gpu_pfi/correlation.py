@@ -1,6 +1,7 @@
 """Groups of columns that carry the same information."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import combinations_with_replacement
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
@@ -141,7 +142,11 @@ class Sample:
         ordered = position not in self._categories
         ordered = ordered and pd.api.types.infer_dtype(values) not in _UNORDERED
         try:
-            codes, distinct = pd.factorize(values, sort=ordered)
+            if ordered and values.dtype.kind in "iuf":  # NumPy is the quicker on short columns
+                distinct, codes = np.unique(values, return_inverse=True)
+                distinct, codes[np.isnan(values)] = distinct[~np.isnan(distinct)], -1
+            else:
+                codes, distinct = pd.factorize(values, sort=ordered)
         except TypeError as error:
             raise TypeError(
                 f"Column {self._whole.names[position]!r} of X holds values that cannot be "
@@ -196,11 +201,11 @@ def _links(sample: Sample, positions: Sequence[int], lowest: float) -> Iterator[
     if categories:
         yield from _category_links(categories, positions, places, tiles, lowest)
     tiles = [_Tile(tile) for tile in tiles]
-    for later in range(len(tiles)):
-        for earlier in range(later + 1):
-            first, second, strength = _rank_correlations(tiles[earlier], tiles[later], lowest)
-            first, second = first + earlier * _TILE_COLUMNS, second + later * _TILE_COLUMNS
-            yield places[first], places[second], strength
+    # The first tile meets all others first, so that a large related set shows early.
+    for earlier, later in combinations_with_replacement(range(len(tiles)), 2):
+        first, second, strength = _rank_correlations(tiles[earlier], tiles[later], lowest)
+        first, second = first + earlier * _TILE_COLUMNS, second + later * _TILE_COLUMNS
+        yield places[first], places[second], strength
 
 
 class _Tile:

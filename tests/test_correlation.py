@@ -171,7 +171,8 @@ def test_unrelated_columns_take_no_memory_for_their_pairs(monkeypatch):
 
 
 def test_too_many_linked_columns_are_refused_early_with_ways_out(monkeypatch):
-    X = chain(200, 100)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 1)) + 0.3 * rng.normal(size=(200, 100))
     X[:, 1] = X[:, 0]
     expected = joined(X, threshold=0.995), joined(X[:, :25])
     tiles = mock.Mock(wraps=correlation._rank_correlations)
@@ -180,6 +181,6 @@ def test_too_many_linked_columns_are_refused_early_with_ways_out(monkeypatch):
     monkeypatch.setattr(correlation, "_MOST_LINKED", 25)
     with pytest.raises(ValueError, match=r"Raise threshold.*at most 25 columns at a time"):
         correlated_groups(X)
-    assert tiles.call_count <= 6  # of 55
+    assert tiles.call_count == 3  # of 55
     assert (joined(X, threshold=0.995), joined(X[:, :25])) == expected
     assert expected[0] == [[0, 1]]
