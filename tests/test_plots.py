@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_pfi.results import Comparison
 from gpu_pfi.results.plots import draw_permuted
-from tests.test_results import KINDS, make_auc, make_result, random_scores
+from tests.test_results import KINDS, make_auc, make_result, make_withheld, random_scores
 
 matplotlib = pytest.importorskip("matplotlib")
 matplotlib.use("Agg")
@@ -60,6 +60,16 @@ def test_bars_show_the_table(kind, with_interval):
         ends = frame[["importance"]].to_numpy() + np.outer(frame["std"], [-1, 1])
         assert_allclose(spans(ax.collections[0]), ends)
         assert "standard deviation" in ax.get_xlabel()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_bar_without_an_interval_has_no_line_and_a_note(kind):
+    result = make_withheld()
+    for ax in result.plot(kind=kind), Comparison({"a": result}).plot(kind=kind):
+        assert_allclose(bar_ends(ax.patches), result.to_frame(kind)["importance"])
+        assert len(spans(ax.collections[0])) == 1
+        assert "no interval" in ax.get_xlabel()
+    assert "no interval" not in result.plot(kind=kind, top=1).get_xlabel()
 
 
 def test_boxes_show_the_repeats_on_the_axes_given():

@@ -52,14 +52,15 @@ def test_tables_follow_the_definitions(kind, is_score):
 
     runs = {f"x{i}": [value(score) for score in row] for i, row in enumerate(scores.tolist())}
     means = {name: statistics.mean(values) for name, values in runs.items()}
-    sizes = [abs(mean) for mean in means.values()]
+    effects = {name: mean - (kind == "ratio") for name, mean in means.items()}
+    sizes = [abs(effect) for effect in effects.values()]
     frame = result.to_frame(kind)
     assert list(frame.columns) == ["importance", "std", "scaled", "percentage"]
     assert list(frame.index) == sorted(means, key=means.get, reverse=True)
     for name, mean in means.items():
-        std = statistics.pstdev(runs[name])
+        std, effect = statistics.pstdev(runs[name]), effects[name]
         assert_allclose(
-            frame.loc[name], [mean, std, mean / max(sizes), 100 * abs(mean) / sum(sizes)]
+            frame.loc[name], [mean, std, effect / max(sizes), 100 * abs(effect) / sum(sizes)]
         )
 
 
@@ -90,6 +91,65 @@ def test_ratio_needs_a_best_value():
     result = make_auc([[0.5]], best=None, metric="profit")
     with pytest.raises(ValueError, match=r"'profit'.*kind='difference'"):
         result.to_frame("ratio")
+
+
+def test_ratio_of_an_error_that_is_negative_is_refused():
+    for result in make_result([[-1]], baseline=-2.0), make_result([[-3]], baseline=1.0):
+        with pytest.raises(ValueError, match=r"negative loss.*kind='difference'"):
+            result.to_frame("ratio")
+        assert result.to_frame("difference")["importance"].item() in (1, -4)
+
+
+@pytest.mark.parametrize("baseline", [1 - 2e-16, 1 + 2e-16])
+def test_a_perfect_score_is_perfect_despite_rounding(baseline):
+    frame = make_auc([[1 + 4e-16], [1 - 4e-16], [0.9]], baseline=baseline).to_frame("ratio")
+    assert frame["importance"].to_dict() == {"x0": 1, "x1": 1, "x2": np.inf}
+
+
+def test_a_score_of_nan_leaves_the_other_features_alone():
+    result = make_result([[3], [np.nan], [5], [2]])
+    for kind in KINDS:
+        frame = result.to_frame(kind)
+        assert_allclose(frame["percentage"], [75, 25, 0, np.nan])
+        assert list(Comparison({"a": result}).to_frame(kind).index) == ["x2", "x0", "x3", "x1"]
+
+
+def make_withheld(n_features=2):
+    interval = np.array([[0.5, 1.5], *[[np.nan, np.nan]] * (n_features - 1)])
+    reasons = {f"x{position}": "Too <few> rows." for position in range(1, n_features)}
+    scores = [[3, 3]] + [[2, 3]] * (n_features - 1)
+    return make_result(scores, interval=interval, confidence=0.95, interval_reasons=reasons)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_withheld_interval_is_nan_in_each_kind(kind):
+    frame = make_withheld().to_frame(kind)
+    assert frame.loc["x1"].isna().tolist() == [False] * 4 + [True] * 2
+    assert frame.loc["x0"].notna().all()
+
+
+def test_forms_say_why_intervals_are_withheld():
+    result, line = (
+        make_withheld(9),
+        "No interval for x1, x2, x3, x4, x5 and 3 more: Too <few> rows.",
+    )
+    assert line in repr(result)
+    assert html.escape(line) in result._repr_html_()
+    assert "no interval for 8 features" in repr(Comparison({"a": result}))
+
+
+def test_a_ratio_has_its_own_interval():
+    fields = {"interval": np.array([[0.5, 1.5]]), "ratio_interval": np.array([[1.1, 1.9]])}
+    frame = make_result([[3]], confidence=0.95, **fields).to_frame("ratio")
+    assert_allclose(frame[["lower", "upper"]], [[1.1, 1.9]])
+
+
+def test_a_stored_result_may_lack_the_newer_fields():
+    result = make_result([[3]], interval=np.array([[0.5, 1.5]]), confidence=0.95)
+    del vars(result)["interval_reasons"], vars(result)["ratio_interval"]
+    stored = pickle.loads(pickle.dumps(result))
+    assert "No interval" not in repr(stored)
+    assert_allclose(stored.to_frame("ratio")[["lower", "upper"]], [[1.25, 1.75]])
 
 
 def test_unknown_kind_is_refused_with_the_nearest():

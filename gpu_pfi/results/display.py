@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 MAX_FEATURES = 20
 MAX_MEMBERS = 8
+MAX_NAMED = 5
 MAX_NAME_LENGTH = 40
 
 
@@ -45,6 +46,7 @@ def describe(result: "Result") -> list[str]:
     lines = [f"{title} importance: the {change} in {result.metric}", _facts(result)]
     if result.confidence is not None:
         lines.append(f"lower and upper bound a {100 * result.confidence:g}% confidence interval")
+    lines += _withheld(result)
     if result.engine_reason:
         lines.append(f"No fast engine: {result.engine_reason}")
     return lines
@@ -52,10 +54,7 @@ def describe(result: "Result") -> list[str]:
 
 def describe_comparison(comparison: "Comparison") -> list[str]:
     """The lines above a comparison's table."""
-    members = [
-        f"{key}: {result.metric}, {'conditional, ' * result.conditional}{_facts(result)}"
-        for key, result in comparison.items()
-    ]
+    members = [f"{key}: {_member(result)}" for key, result in comparison.items()]
     skipped = [f"Skipped {key}: {reason}" for key, reason in comparison.skipped.items()]
     title = f"Permutation importance by {comparison.by}: {count(len(comparison), 'result')}"
     return [title, *_ends(members), *_ends(skipped)]
@@ -78,6 +77,13 @@ def as_html(lines: list[str], frame: "pd.DataFrame") -> str:
     )
 
 
+def _member(result: "Result") -> str:
+    line = f"{result.metric}, {'conditional, ' * result.conditional}{_facts(result)}"
+    if result.interval_reasons:
+        line += f", no interval for {count(len(result.interval_reasons), 'feature')}"
+    return line
+
+
 def _facts(result: "Result") -> str:
     repeats = "exact" if result.exact else count(result.scores.shape[1], "repeat")
     rows = count(result.n_rows, "row" if result.rows is None else "sampled row")
@@ -86,6 +92,19 @@ def _facts(result: "Result") -> str:
         f"baseline {result.baseline:.6g}{positive}, {rows}, {repeats}, "
         f"{result.engine} engine on {result.device}, seed {result.seed}"
     )
+
+
+def _withheld(result: "Result") -> list[str]:
+    """A line for each reason why features have no interval."""
+    by_reason: dict[str, list[Hashable]] = {}
+    for feature, reason in (result.interval_reasons or {}).items():
+        by_reason.setdefault(reason, []).append(feature)
+    lines = []
+    for reason, features in by_reason.items():
+        hidden = len(features) - MAX_NAMED
+        names = ", ".join(short_names(features[:MAX_NAMED]))
+        lines.append(f"No interval for {names}{f' and {hidden:,} more' * (hidden > 0)}: {reason}")
+    return lines
 
 
 def _number(value: float) -> str:

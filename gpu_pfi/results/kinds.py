@@ -1,5 +1,6 @@
 """Importance as a difference, a ratio or a magnitude, and its summary over repeats."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
 
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from gpu_pfi.results.result import Result
 
 Kind: TypeAlias = Literal["difference", "ratio", "absolute"]
+
+ROUNDING = 1e-13
+"""A few hundred float64 roundings: less than one row in any sample that fits in memory."""
 
 
 class Summary(NamedTuple):
@@ -58,14 +62,14 @@ def spread(repeats: HostArray) -> HostArray:
 def scaled(values: HostArray) -> HostArray:
     """Values over the largest magnitude. Infinite ones count as equals and dwarf the rest."""
     if np.isinf(values).any():
-        return np.where(np.isinf(values), np.sign(values), 0.0)
-    return np.asarray(values / (np.abs(values).max(initial=0) or 1.0))
+        return np.where(np.isfinite(values), 0.0, np.sign(values))
+    return np.asarray(values / (np.nanmax(np.abs(values), initial=0) or 1.0))
 
 
 def shares(values: HostArray) -> HostArray:
     """Each magnitude over their sum; zeros if that is zero."""
     magnitudes = np.abs(scaled(values))
-    return np.asarray(magnitudes / (magnitudes.sum() or 1.0))
+    return np.asarray(magnitudes / (np.nansum(magnitudes) or 1.0))
 
 
 def largest_first(values: HostArray) -> HostArray:
@@ -81,8 +85,10 @@ def rank_features(results: Sequence["Result"], kind: Kind) -> list[Hashable]:
     for result in results:
         effects = scaled(summarise(result, kind).mean - no_effect(kind))
         for feature, effect in zip(result.features, effects.tolist(), strict=True):
-            standings.setdefault(feature, []).append(effect)
-    return sorted(standings, key=lambda name: -sum(standings[name]) / len(standings[name]))
+            # A metric of the user's own may give NaN, which has no place in an order.
+            standings.setdefault(feature, []).extend([] if math.isnan(effect) else [effect])
+    means = {name: sum(own) / len(own) if own else -math.inf for name, own in standings.items()}
+    return sorted(means, key=lambda name: -means[name])
 
 
 def pick(values: HostArray, features: Sequence[Hashable], wanted: Sequence[Hashable]) -> HostArray:
@@ -98,12 +104,24 @@ def _ratios(result: "Result") -> tuple[HostArray, HostArray | None]:
             f"kind='ratio' divides losses, and the score {result.metric!r} has no known best "
             "value to measure a loss from. Use kind='difference', or a metric that is an error."
         )
-    baseline_loss = abs(result.best - result.baseline)
-
-    def ratio(losses: HostArray) -> HostArray:
-        return losses / baseline_loss if baseline_loss else np.where(losses > 0, np.inf, 1.0)
-
-    ratios = ratio(np.abs(result.best - result.scores))
-    if result.interval is None:
-        return ratios, None
-    return ratios, ratio((baseline_loss + result.interval).clip(min=0))
+    sign = -1 if result.greater_is_better else 1
+    baseline_loss, losses = (sign * (s - result.best) for s in (result.baseline, result.scores))
+    least = np.fmin.reduce(losses, axis=None, initial=baseline_loss)
+    # A perfect score, such as an AUC under weights, may miss its best value by rounding.
+    rounding = ROUNDING * abs(result.best)
+    if least < -rounding:
+        raise ValueError(
+            f"kind='ratio' divides losses, and {result.metric!r} has the negative loss {least:g} "
+            "here, so a ratio would not grow with the error. Use kind='difference'."
+        )
+    interval = result.interval
+    if baseline_loss <= rounding:
+        ratios = np.where(losses > rounding, np.inf, np.where(np.isnan(losses), np.nan, 1.0))
+        if interval is not None:  # other rows may have a loss, of which these say nothing
+            interval = np.where(interval.any(axis=1, keepdims=True), np.nan, np.ones_like(interval))
+        return ratios, interval
+    if result.ratio_interval is not None:
+        interval = result.ratio_interval
+    elif interval is not None:  # a stored result may lack it
+        interval = (1 + interval / baseline_loss).clip(min=0)
+    return losses.clip(min=0) / baseline_loss, interval

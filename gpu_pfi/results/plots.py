@@ -37,7 +37,7 @@ def draw_result(
     (ax,) = canvas.panels(ax, (5.6 + canvas.text_width(features), 1.5 + 0.26 * len(features)))
     if style == "bar":
         _draw_bars(ax, [result], features, kind)
-        note = _error_note([result])
+        note = _error_note([result], features, kind)
     else:
         _draw_boxes(ax, summary.repeats[order], kind)
         repeats = count(summary.repeats.shape[1], "repeat")
@@ -107,7 +107,8 @@ def _draw_groups(
         )
         canvas.name_rows(panel, features)
         panel.tick_params(labelleft=panel is axes[0])
-        canvas.caption(panel, x=f"{_measure(results[0], kind)}\n{_error_note(results)}")
+        note = _error_note(results, features, kind)
+        canvas.caption(panel, x=f"{_measure(results[0], kind)}\n{note}")
     if labels:
         canvas.legend(axes[-1], [handles[label] for label in labels], labels, title=by)
     return axes[0]
@@ -262,13 +263,16 @@ def _measure(result: Result, kind: Kind) -> str:
     return f"Ratio of {loss} when shuffled to its baseline"
 
 
-def _error_note(results: Sequence[Result]) -> str:
+def _error_note(results: Sequence[Result], features: list[Hashable], kind: Kind) -> str:
     """What the error bars are."""
     notes = []
     for result in results:
         repeats = result.scores.shape[1]
         if result.interval is not None and result.confidence is not None:
             notes.append(f"Lines: {100 * result.confidence:g}% confidence interval")
+            means, spans = _means_and_spans(result, features, kind)
+            if np.isnan(spans[~np.isnan(means)]).any():
+                notes.append("A bar with no line has no interval")
         elif repeats > 1:
             notes.append(f"Lines: ± 1 standard deviation over {repeats:,} repeats")
         else:

@@ -43,7 +43,14 @@ class Result:
     """The positions of the rows sampled; None if all were used."""
 
     interval: HostArray | None = None
-    """(features, 2): bounds on the mean importance, at the level `confidence`."""
+    """(features, 2): bounds on the mean importance, at the level `confidence`. They are NaN where
+    the rows cannot bear an interval."""
+
+    interval_reasons: dict[Hashable, str] | None = None
+    """With an interval: why, for each feature whose bounds are NaN."""
+
+    ratio_interval: HostArray | None = None
+    """(features, 2): bounds on the mean ratio of shuffled to baseline loss, if there is a loss."""
 
     confidence: float | None = None
 
@@ -86,17 +93,19 @@ class Result:
         1 if nothing changed, else inf.
 
         The columns are `importance` and `std` over repeats, `scaled` (over the largest magnitude)
-        and `percentage` (of the summed magnitudes, 0 to 100). With an interval, `lower` and
-        `upper` follow; those of a ratio take the baseline loss as given.
+        and `percentage` (of the summed magnitudes, 0 to 100); for a ratio these two measure its
+        distance from 1. With an interval, `lower` and `upper` follow. They are NaN for the features
+        in `interval_reasons`, and for a used feature's ratio to a baseline loss of 0.
         """
         import pandas as pd
 
         summary = kinds.summarise(self, kind)
+        effects = summary.mean - kinds.no_effect(kind)
         columns = {
             "importance": summary.mean,
             "std": summary.std,
-            "scaled": kinds.scaled(summary.mean),
-            "percentage": 100 * kinds.shares(summary.mean),
+            "scaled": kinds.scaled(effects),
+            "percentage": 100 * kinds.shares(effects),
         }
         if summary.interval is not None:
             columns["lower"], columns["upper"] = summary.interval.T
