@@ -3,9 +3,8 @@
 The model is fixed, and the truth is its importance by a plain loop on a very large sample.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy.special import expit
@@ -13,42 +12,28 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import gpu_pfi
+from benchmarks.populations import CLASSIFICATION, Case, Sample, hard_cases, normal
 from benchmarks.report import Report, make_parser
 from gpu_pfi.arrays import HostArray
 
-FEATURES = "strong", "weak", "correlated"
-"""The first three columns. The third has a correlation of 0.8 with a fourth."""
-
-SLOPES = np.array([1.5, 0.3, 0.8, 0.6])
-REGRESSION = "mse", "rmse", "r2", "mae"
-CLASSIFICATION = "logloss", "brier", "accuracy", "auc"
-REPEATS: tuple[Any, ...] = 10, 2, "exact"
+N_SCORED = 3
 
 
-class Sample(NamedTuple):
-    X: HostArray
-    y: HostArray
-    weights: HostArray | None
+class Coverage(NamedTuple):
+    """For each scored feature."""
+
+    covered: HostArray
+    """The share of the intervals given that hold the truth."""
+
+    withheld: HostArray
 
 
-def draw(n_rows: int, classify: bool, weighted: bool, random: np.random.Generator) -> Sample:
-    X = random.standard_normal((n_rows, len(SLOPES)))
-    X[:, 2] = 0.8 * X[:, 3] + 0.6 * X[:, 2]
-    X = np.round(X * 8) / 8  # few distinct values keep "exact" quick
-    # The model lacks the interaction, as fitted models lack something.
-    signal = X @ SLOPES + 0.3 * X[:, 0] * X[:, 3]
-    if classify:
-        y = (random.random(n_rows) < expit(signal - 1)).astype(int)
-    else:
-        y = signal - 1 + random.standard_normal(n_rows)
-    weights = random.uniform(0.2, 1.8, n_rows) * (1 + (X[:, 0] > 0))
-    return Sample(X, y, weights if weighted else None)
-
-
-def fixed_model(classify: bool) -> Any:
+def fixed_model(case: Case) -> Any:
+    classify, n_columns = case.metrics[0] in CLASSIFICATION, len(case.slopes)
     model = LogisticRegression() if classify else LinearRegression()
-    model.fit(np.eye(len(SLOPES)), [0, 1, 0, 1])
-    model.coef_[...], model.intercept_ = SLOPES, np.array([-1.0]) if classify else -1.0
+    model.fit(np.eye(2, n_columns), [0, 1])
+    model.coef_[...] = case.slopes
+    model.intercept_ = np.full(np.shape(model.intercept_), float(case.intercept))[()]
     return model
 
 
@@ -77,76 +62,109 @@ def loss(metric: str, margins: HostArray, sample: Sample) -> float:
     return 1 - float(roc_auc_score(y, margins, sample_weight=weights))
 
 
-def truths(metrics: Sequence[str], population: Sample) -> dict[str, HostArray]:
+def truths(case: Case, population: Sample, kind: str) -> dict[str, HostArray]:
     """Rows are independent, so each can take its value from the one before."""
     X = population.X
-    margins = X @ SLOPES - 1
-    moved = [margins + SLOPES[j] * (np.roll(X[:, j], 1) - X[:, j]) for j in range(len(FEATURES))]
-    return {
-        metric: np.array([loss(metric, each, population) for each in moved])
-        - loss(metric, margins, population)
-        for metric in metrics
-    }
+    margins = X @ case.slopes + case.intercept
+    moved = [margins + case.slopes[j] * (np.roll(X[:, j], 1) - X[:, j]) for j in range(N_SCORED)]
+    found = {}
+    for metric in case.metrics:
+        before = loss(metric, margins, population)
+        rises = np.array([loss(metric, each, population) for each in moved]) - before
+        rises = (case.truths or {}).get(metric, rises)
+        found[metric] = 1 + rises / before if kind == "ratio" else rises
+    return found
 
 
 def coverage(
-    metrics: Sequence[str],
-    repeats: Sequence[Any],
-    weighted: bool,
-    n_rows: int,
+    case: Case,
     trials: int,
     population: int,
-) -> Iterator[tuple[str, Any, HostArray]]:
-    """For each metric of one task and each number of repeats, each feature's share of hits."""
-    classify = metrics[0] in CLASSIFICATION
-    random = np.random.default_rng([classify, weighted])
-    model = fixed_model(classify)
-    truth = truths(metrics, draw(population, classify, weighted, random))
-    cases = [case for case in itertools.product(metrics, repeats) if case != ("auc", "exact")]
-    hits = {case: np.zeros(len(FEATURES)) for case in cases}
+    kind: Literal["difference", "ratio"] = "difference",
+) -> dict[tuple[str, Any], Coverage]:
+    """For each metric and each number of repeats."""
+    random, model = np.random.default_rng(0), fixed_model(case)
+    truth = truths(case, case.draw(population, random), kind)
+    intervals = defaultdict(list)
     for trial in range(trials):
-        X, y, weights = draw(n_rows, classify, weighted, random)
-        for n_repeats in repeats:
+        X, y, weights = case.draw(case.n_rows, random)
+        for n_repeats in case.repeats:
+            ranked = n_repeats != "exact" and y.min() < y.max()
             results = gpu_pfi.permutation_importance(
                 model,
                 X,
                 y,
-                metric=[metric for metric in metrics if (metric, n_repeats) in hits],
+                metric=[metric for metric in case.metrics if ranked or metric != "auc"],
                 n_repeats=n_repeats,
-                features=range(len(FEATURES)),
+                features=range(N_SCORED),
                 sample_weight=weights,
                 confidence=0.95,
                 seed=trial,
                 n_jobs=1,
             )
             for metric, result in results.items():
-                assert result.interval is not None
-                lower, upper = result.interval.T
-                hits[metric, n_repeats] += (lower <= truth[metric]) & (truth[metric] <= upper)
-    return ((metric, n_repeats, count / trials) for (metric, n_repeats), count in hits.items())
+                found = result.ratio_interval if kind == "ratio" else result.interval
+                if found is not None:
+                    intervals[metric, n_repeats].append(found)
+    shares = {}
+    for (metric, n_repeats), each in intervals.items():
+        lower, upper = np.transpose(each, (2, 0, 1))
+        hits = ((lower <= truth[metric]) & (truth[metric] <= upper)).sum(axis=0)
+        given = np.isfinite(lower).sum(axis=0)
+        shares[metric, n_repeats] = Coverage(hits / np.maximum(given, 1), 1 - given / trials)
+    return shares
+
+
+def report_normal(report: Report, options: Any) -> None:
+    names = "strong", "weak", "correlated"
+    report.table("metric", "repeats", *names, *(f"{name}, weighted" for name in names))
+    shares: list[float] = []
+    for classify in False, True:
+        cases = (normal(options.rows, classify, weighted) for weighted in (False, True))
+        plain, weighted = (
+            coverage(case, options.trials, options.population, options.kind) for case in cases
+        )
+        for metric, n_repeats in sorted(plain, key=lambda cell: cell[0]):
+            row = [*plain[metric, n_repeats].covered, *weighted[metric, n_repeats].covered]
+            report.row(metric, str(n_repeats), *(f"{share:.1%}" for share in row))
+            shares += row
+    within = sum(0.93 <= share <= 0.97 for share in shares)
+    report.write(
+        f"\n{within} of {len(shares)} lie within 93 to 97%. Each is from {options.trials:,} "
+        f"samples of {options.rows:,} rows, {_precision(options.trials)}."
+    )
+
+
+def report_hard(report: Report, options: Any) -> None:
+    report.table("case", "metric", "repeats", "strong", "weak", "useless", "withheld")
+    for case in hard_cases():
+        found = coverage(case, options.hard_trials, options.population, options.kind)
+        for (metric, n_repeats), (covered, withheld) in found.items():
+            shares = (f"{share:.1%}" for share in (*covered, withheld.mean()))
+            report.row(case.name, metric, str(n_repeats), *shares)
+    report.write(
+        f"\nCoverage is of the intervals given, in {options.hard_trials:,} samples, "
+        f"{_precision(options.hard_trials)}. AUC on a sample of one class counts as withheld."
+    )
+
+
+def _precision(trials: int) -> str:
+    return f"which leaves it a standard error of {(0.95 * 0.05 / trials) ** 0.5:.1%}"
 
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--rows", type=int, default=1000)
-    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument("--rows", type=int, default=1000, help="of the normal cases")
+    parser.add_argument("--trials", type=int, default=2000, help="of the normal cases; 0 skips")
+    parser.add_argument("--hard-trials", type=int, default=1000, help="0 skips the hard cases")
     parser.add_argument("--population", type=int, default=2_000_000)
+    parser.add_argument("--kind", choices=["difference", "ratio"], default="difference")
     options = parser.parse_args()
-    sizes = options.rows, options.trials, options.population
     report = Report(options.output)
-    report.table("metric", "repeats", *FEATURES, *(f"{name}, weighted" for name in FEATURES))
-    shares: list[float] = []
-    for metrics in REGRESSION, CLASSIFICATION:
-        plain, weighted = (coverage(metrics, REPEATS, each, *sizes) for each in (False, True))
-        for (metric, n_repeats, first), (_, _, second) in zip(plain, weighted, strict=True):
-            report.row(metric, str(n_repeats), *(f"{share:.1%}" for share in (*first, *second)))
-            shares += [*first, *second]
-    within = sum(0.93 <= share <= 0.97 for share in shares)
-    report.write(
-        f"\n{within} of {len(shares)} lie within 93 to 97%. Each is from {options.trials:,} "
-        f"samples of {options.rows:,} rows, which leaves it a standard error of "
-        f"{(0.95 * 0.05 / options.trials) ** 0.5:.1%}."
-    )
+    if options.trials:
+        report_normal(report, options)
+    if options.hard_trials:
+        report_hard(report, options)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,16 @@ from functools import cache
 
 import numpy as np
 import pytest
-from scipy.stats import norm
+from scipy.optimize import brentq
+from scipy.stats import kurtosis, norm, skew, t
 from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 
 import gpu_pfi
-from benchmarks import coverage
+from benchmarks import coverage, populations
+from gpu_pfi.evaluation import reporting
+from gpu_pfi.inference import intervals
+from gpu_pfi.inference.sample_size import SampleSize, sample_size
 from tests import reference
 
 N = 60
@@ -63,9 +67,14 @@ def influences(function, shape):
     return np.reshape([function(1 + step) - function(1 - step) for step in steps], shape) / 2e-4
 
 
-def plain_error(metric, y, before, after, donors, weights):
+def plain_moments(metric, y, before, after, donors, weights):
     """The infinitesimal jackknife: how the importance moves when one row counts a little more,
-    as a receiver and as a donor. It takes numerical slopes, and no formula for any metric."""
+    as a receiver and as a donor. It takes numerical slopes, and no formula for any metric.
+
+    Returns the moments for the difference and for the ratio, then the largest fall and rise."""
+
+    def baseline(rows):
+        return plain_loss(metric, y, before[None], (weights * rows)[None])
 
     def importance(rows, cells):
         own = (weights * rows)[None]
@@ -84,22 +93,43 @@ def plain_error(metric, y, before, after, donors, weights):
 
     receiving = influences(lambda rows: importance(rows, np.ones(after.shape)), [N])
     giving = influences(lambda rows: change(rows[donors]), [N])
-    variance = (N * (receiving + giving)).var(ddof=1)
+    noise = floor = 0
     if len(donors) < N:
         repeats = len(donors)
         pairs = N * repeats * influences(change, after.shape)
-        floor = pairs.var(axis=0, ddof=1).mean() / repeats / 2
-        variance = max(variance - (pairs**2).mean() / repeats, floor)
-    return np.sqrt(variance / N)
+        noise, floor = (pairs**2).mean() / repeats, pairs.var(axis=0, ddof=1).mean() / repeats / 2
+
+    def moments(rows):
+        error = np.sqrt(max((N * rows).var(ddof=1) - noise, floor) / N)
+        return [error, skew(rows) / N**0.5, 2 * N / (kurtosis(rows, fisher=False) - 1)]
+
+    ones = np.ones(N)
+    share = importance(ones, np.ones(after.shape)) / baseline(ones)
+    of_ratio = moments(receiving + giving - share * influences(baseline, [N]))
+    extremes = [-receiving.min() - giving.min(), receiving.max() + giving.max()]
+    return [*moments(receiving + giving), *of_ratio, *extremes]
+
+
+@pytest.fixture
+def inferred(monkeypatch):
+    """The arguments from which each result's intervals were made."""
+    calls = []
+
+    def spy(*arguments):
+        calls.append(arguments)
+        return intervals.confidence_intervals(*arguments)
+
+    monkeypatch.setattr(reporting, "confidence_intervals", spy)
+    return calls
 
 
 @cache
-def plain_errors(metric, trees, n_repeats, weighted):
+def expected_moments(metric, trees, n_repeats, weighted):
     model, y = fitted(metric not in reference.REGRESSION, trees)
     exact, weights = n_repeats == "exact", WEIGHTS if weighted else np.ones(N)
     donors = reference.every_donor(N) if exact else gpu_pfi.permutations(N, n_repeats, 0)
     each = [predictions(model, donors, feature) for feature in (0, 2)]
-    return np.array([plain_error(metric, y, *made, donors, weights) for made in each])
+    return np.array([plain_moments(metric, y, *made, donors, weights) for made in each])
 
 
 @pytest.mark.parametrize("engine", ["linear", "forest", "stacked"])
@@ -108,15 +138,20 @@ def plain_errors(metric, trees, n_repeats, weighted):
     ("metric", "n_repeats"),
     [(m, n) for m in METRICS for n in (3, "exact") if (m, n) != ("auc", "exact")],
 )
-def test_interval_equals_a_numerical_jackknife(metric, n_repeats, weighted, engine, device):
+def test_moments_equal_a_numerical_jackknife(metric, n_repeats, weighted, engine, device, inferred):
     model, y = fitted(metric not in reference.REGRESSION, engine != "linear")
     options = {"n_repeats": n_repeats, "sample_weight": WEIGHTS if weighted else None, "seed": 0}
     options |= {"metric": metric, "features": [0, 2], "engine": engine, "device": device}
     result = gpu_pfi.permutation_importance(model, X, y, confidence=0.9, **options)
-    reach = norm.ppf(0.95) * plain_errors(metric, engine != "linear", n_repeats, weighted)
-    assert reach.min() > 0
-    centred = result.interval - result.importances_mean[:, None]
-    np.testing.assert_allclose(centred, np.outer(reach, [-1, 1]), rtol=1e-5)
+    expected = expected_moments(metric, engine != "linear", n_repeats, weighted)
+    found = np.array([np.hstack(each[:4]) for each in inferred[0][2].values()])
+    plain = [0, 1, 2, 6, 7]
+    np.testing.assert_allclose(found[:, plain], expected[:, plain], rtol=1e-5, atol=1e-7)
+    # The mean of the repeats' RMSEs is a little below the root of their mean squared error.
+    tolerance = 0.01 if (metric, n_repeats) == ("rmse", 3) else 1e-5
+    np.testing.assert_allclose(found[:, 3:6], expected[:, 3:6], rtol=tolerance, atol=tolerance / 10)
+    reach = (result.interval - result.importances_mean[:, None]) * [-1, 1]
+    assert (reach >= norm.ppf(0.95) * expected[:, :1]).all()
     np.testing.assert_allclose(
         result.scores, gpu_pfi.permutation_importance(model, X, y, **options).scores, rtol=1e-12
     )
@@ -166,13 +201,173 @@ def test_a_small_memory_limit_changes_nothing(metric, engine, device):
     np.testing.assert_allclose(small.row_importances, whole.row_importances, atol=1e-9)
 
 
-def test_an_unused_feature_has_an_interval_of_zero(device):
-    result = gpu_pfi.permutation_importance(
-        lambda X: X[:, 0], X, Y, metric="rmse", confidence=0.95, per_row=True, device=device
+def test_rows_keep_their_sign_and_size_where_their_changes_nearly_cancel():
+    """The mean of the repeats' RMSEs may then fall while the mean squared error rises."""
+    model, flipped = linear([0.0, 0.0, 1.0]), 0
+    for seed in range(150):
+        y = np.random.default_rng(seed).normal(size=N)
+        rmse, mse = gpu_pfi.permutation_importance(
+            model, X, y, metric=["rmse", "mse"], per_row=True, features=[2], seed=seed
+        ).values()
+        flipped += rmse.importances_mean[0] * mse.importances_mean[0] < 0
+        slope = np.polyfit(mse.row_importances[:, 0], rmse.row_importances[:, 0], 1)[0]
+        assert 0.4 < slope * 2 * rmse.baseline < 2.5
+        np.testing.assert_allclose(rmse.row_importances.mean(), rmse.importances_mean[0])
+    assert flipped
+
+
+def linear(slopes, classify=False):
+    model = (LogisticRegression() if classify else LinearRegression()).fit(np.eye(2, 3), [0, 1])
+    model.coef_[...], model.intercept_ = slopes, 0 * model.intercept_
+    return model
+
+
+def interval_of(model, X, y, **options):
+    return gpu_pfi.permutation_importance(model, X, y, **{"confidence": 0.95, "seed": 0} | options)
+
+
+def test_quantiles_invert_halls_transformation():
+    skewness, freedom = 0.15, 500.0
+    below, above = intervals._quantiles(np.array([skewness]), np.array([freedom]), 501, 1e9, 0.95)[
+        0
+    ]
+    a, level = skewness * intervals.SKEWNESS_FACTOR, t.ppf(0.025, freedom)
+    assert above == pytest.approx(
+        -brentq(lambda x: x + a * x**2 / 3 + a**2 * x**3 / 27 - level, -9, 0)
     )
+    assert below == pytest.approx(norm.ppf(0.975))
+
+
+def test_more_skewness_never_shortens_the_long_side():
+    skewness = np.linspace(0, 1, 200)
+    above = intervals._quantiles(skewness, np.full(200, 20.0), 21, 1e9, 0.95)[:, 1]
+    assert (np.diff(above) >= 0).all()
+
+
+def test_sample_sizes_are_those_of_kish(inferred, device):
+    y, weights = (np.arange(N) < 3).astype(int), np.r_[1.0, 1, 4, np.ones(N - 3)]
+    interval_of(linear([1, 1, 1], True), X, y, sample_weight=7 * weights, device=device)
+    expected = SampleSize(63**2 / 75, 75**2 / 315, 6**2 / 18)
+    assert sample_size(inferred[0][0]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("metric", ["mse", "mae"])
+def test_equal_targets_have_the_intervals_of_one(metric):
+    twice = np.column_stack([Y, Y])
+    for n_repeats in 3, "exact":
+        one, two = (
+            interval_of(Ridge().fit(X, y), X, y, metric=metric, n_repeats=n_repeats)
+            for y in (Y, twice)
+        )
+        np.testing.assert_allclose(two.interval, one.interval)
+        np.testing.assert_allclose(two.ratio_interval, one.ratio_interval)
+
+
+def test_a_feature_known_to_be_unused_has_an_interval_of_zero(device):
+    result = interval_of(linear([1, 0, 0]), X, Y, per_row=True, device=device)
+    assert result.engine == "linear"
     assert result.interval[0, 1] > result.interval[0, 0]
-    np.testing.assert_allclose(result.interval[1:], 0, atol=1e-12)
+    assert not result.interval[1:].any()
+    assert (result.ratio_interval[1:] == 1).all()
+    assert result.interval_reasons == {}
     assert not result.row_importances[:, 1:].any()
+
+
+def test_a_function_that_ignores_a_feature_cannot_be_told_from_one_that_rarely_uses_it(device):
+    def model(X):
+        return X[:, 0] + 9 * (X[:, 1] > 3)
+
+    result = interval_of(model, X, Y, metric="rmse", per_row=True, device=device)
+    assert list(result.interval_reasons) == [1, 2]
+    assert "No shuffle changed" in result.interval_reasons[1]
+    assert np.isnan(result.interval[1:]).all()
+    assert not result.row_importances[:, 1:].any()
+    more = np.random.default_rng(1).normal(size=(10_000, 3))
+    result = interval_of(model, more, model(more) + more[:, 2], metric="rmse", device=device)
+    assert result.interval[1, 0] > 0
+
+
+@pytest.mark.parametrize("engine", ["linear", "stacked"])
+@pytest.mark.parametrize("n_repeats", [2, "exact"])
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_used_feature_that_is_constant_here_never_has_zero_width(metric, n_repeats, engine):
+    classify, constant = metric not in reference.REGRESSION, np.where([0, 1, 0], 0.7, X)
+    options = {"metric": metric, "n_repeats": 2 if metric == "auc" else n_repeats, "engine": engine}
+    y = fitted(classify, False)[1]
+    result = interval_of(linear([1, 3.1, -1], classify), constant, y, **options)
+    if metric in ("auc", "brier", "accuracy"):
+        assert result.interval[1, 0] < -3 / N and result.interval[1, 1] > 3 / N
+    else:
+        assert np.isnan(result.interval[1]).all()
+        assert list(result.interval_reasons) == [1]
+
+
+@pytest.mark.parametrize(("metric", "row"), [("accuracy", 2 / N), ("auc", 1 / 20 + 1 / N)])
+def test_a_perfect_score_throughout_has_the_rule_of_three(metric, row, device):
+    y = (np.arange(N) < 20).astype(int)
+    apart = X + np.outer(2 * y - 1, [50, 0, 0])
+    result = interval_of(linear([1, 1, 1], True), apart, y, metric=metric, device=device)
+    assert (result.scores[1] == 1).all()
+    np.testing.assert_allclose(result.interval[1], np.log(0.05) * row * np.array([1, -1]))
+    assert result.to_frame("ratio")[["lower", "upper"]].isna().all(axis=None)
+
+
+def test_rows_that_all_have_the_same_effect_leave_some_width():
+    flags = np.tile(np.eye(2)[:, :1], (30, 3))
+    result = interval_of(linear([1, 0, 0]), flags, flags[:, 0], metric="mse", n_repeats="exact")
+    assert result.interval[0, 0] < 0.49 < 0.5 < result.interval[0, 1]
+
+
+ROW = np.arange(N)
+WITHHELD = {
+    "few rows": ("8 rows", {"X": X[:7], "y": Y[:7]}, {"X": X[:8], "y": Y[:8]}),
+    "one great weight": (
+        "count as 1.1",
+        {"sample_weight": np.where(ROW < 1, 1000, 1)},
+        {"sample_weight": np.where(ROW < 8, 1000, 1)},
+    ),
+    "one positive": ("one row", {"metric": "auc", "y": 1 * (ROW < 1)}, {"y": 1 * (ROW < 2)}),
+    "no positive": ("no rows", {"metric": "logloss", "y": 0 * ROW}, {"y": 1 * (ROW < 1)}),
+    "few changes": ("fewer than 5", {"X": np.eye(N, 3), "n_repeats": 2}, {"n_repeats": 10}),
+    "constant y": ("y is constant", {"metric": "r2", "y": 1.5 + 0 * Y}, {"y": Y}),
+    "huge": ("too large", {"X": 6e76 * X, "y": 6e76 * Y}, {"X": X, "y": Y}),
+    "tiny": ("too small", {"X": 1e-90 * X, "y": 1e-90 * Y}, {"X": X, "y": Y}),
+}
+
+
+@pytest.mark.parametrize(("cause", "given", "advised"), WITHHELD.values(), ids=WITHHELD)
+def test_an_interval_is_withheld_with_a_reason_whose_advice_works(cause, given, advised, device):
+    given = {"X": X, "y": Y, "metric": "mse", "device": device} | given
+    model = linear([1.5, 0, -1], given["metric"] not in reference.REGRESSION)
+    result = interval_of(model, **given)
+    assert list(result.interval_reasons) == [0, 2]
+    assert cause in result.interval_reasons[0]
+    assert cause in repr(result)
+    np.testing.assert_array_equal(result.interval, [[np.nan] * 2, [0, 0], [np.nan] * 2])
+    result = interval_of(model, **given | advised)
+    assert result.interval_reasons == {}
+    assert (np.diff(result.interval[[0, 2]]) > 0).all()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_intervals_hold_the_estimate_and_grow_with_the_level_or_have_a_reason(seed):
+    random = np.random.default_rng(seed)
+    n_rows, metric = int(random.choice([2, 5, 9, 30, 200])), METRICS[seed % len(METRICS)]
+    columns = random.standard_cauchy(n_rows), random.random(n_rows) < 0.05, random.random(n_rows)
+    classify, y = metric not in reference.REGRESSION, random.lognormal(size=n_rows)
+    if classify:
+        y = np.r_[0, 1, y[2:] > random.choice([1, 8])].astype(int)
+    options = {"metric": metric, "n_repeats": 2 if metric == "auc" or seed % 3 else "exact"}
+    options["sample_weight"] = random.lognormal(0, random.choice([0, 1, 3]), n_rows)
+    arguments = linear(random.normal(size=3), classify), np.column_stack(columns), y
+    narrow, wide = (interval_of(*arguments, confidence=c, **options) for c in (0.2, 0.999))
+    given = np.array([feature not in narrow.interval_reasons for feature in range(3)])
+    assert np.isnan(narrow.interval[~given]).all() and np.isfinite(wide.interval[given]).all()
+    assert (np.diff(narrow.interval[given]) > 0).all()
+    assert ((wide.interval - narrow.interval)[given] * [-1, 1] >= 0).all()
+    for kind in "difference", "ratio", "absolute":
+        table = narrow.to_frame(kind).dropna()
+        assert table["importance"].between(table["lower"], table["upper"]).all()
 
 
 @pytest.mark.parametrize(
@@ -190,9 +385,32 @@ def test_intervals_of_unproven_coverage_are_refused(options, cause):
         gpu_pfi.permutation_importance(model, X, y, confidence=0.95, **options)
 
 
-@pytest.mark.parametrize("metrics", [["mse"], ["logloss", "auc"]], ids=str)
-def test_intervals_cover_the_truth(metrics):
-    found = coverage.coverage(metrics, [10, "exact"], False, 500, trials=300, population=200_000)
+@pytest.mark.parametrize(
+    ("metrics", "kind"),
+    [(("mse",), "difference"), (("mse",), "ratio"), (("logloss", "auc"), "difference")],
+    ids=str,
+)
+def test_intervals_cover_the_truth(metrics, kind):
+    case = populations.normal(500, classify="auc" in metrics, weighted=False)
+    case = case._replace(metrics=metrics, repeats=(10, "exact"))
     # Over three features, 300 trials leave a standard error of about 0.7%.
-    for metric, n_repeats, shares in found:
-        assert 0.93 <= shares.mean() <= 0.97, (metric, n_repeats, shares)
+    for cell, (covered, withheld) in coverage.coverage(case, 300, 200_000, kind).items():
+        assert 0.93 <= covered.mean() <= 0.97, (cell, covered)
+        assert not withheld.any()
+
+
+@pytest.mark.parametrize(
+    ("case", "most_withheld"),
+    [
+        (populations.lognormal(1, 200)._replace(metrics=("mse", "r2"), repeats=(10,)), 0),
+        (populations.rare_events(2, 200), 0.5),
+        (populations.rare_events(10, 200), 0.01),
+        (populations.rare_flags(5, 200, classify=False)._replace(metrics=("mse",)), 0.03),
+        (populations.few_rows(200, classify=False, n_heavy=3)._replace(metrics=("mse",)), 0.03),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_intervals_cover_the_truth_in_hard_cases(case, most_withheld):
+    for cell, (covered, withheld) in coverage.coverage(case, 200, 200_000).items():
+        assert covered.min() >= 0.9, (cell, covered)
+        assert withheld.max() <= most_withheld, (cell, withheld)

@@ -1,12 +1,10 @@
 """From what a run found to what the user gets."""
 
-import statistics
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from gpu_pfi.devices import Device
+from gpu_pfi.inference.intervals import confidence_intervals
 from gpu_pfi.metrics.selection import is_several
 from gpu_pfi.prepared import Prepared
 from gpu_pfi.results import Comparison, Result
@@ -48,10 +46,15 @@ def make_result(
         engine=engine,
         engine_reason=reason,
     )
-    if options.confidence is None or outcome.errors is None:
+    if options.confidence is None or outcome.influences is None:
         return result
-    reach = statistics.NormalDist().inv_cdf(0.5 + options.confidence / 2) * outcome.errors
-    return replace(result, interval=result.importances_mean[:, None] + np.outer(reach, [-1, 1]))
+    found = confidence_intervals(
+        scorer, result.importances_mean, outcome.influences, outcome.loss, options.confidence
+    )
+    reasons = {result.features[feature]: why for feature, why in found.reasons.items()}
+    return replace(
+        result, interval=found.difference, ratio_interval=found.ratio, interval_reasons=reasons
+    )
 
 
 def as_asked(results: Mapping[Hashable, Result], metric: object) -> Result | Comparison:

@@ -1,11 +1,5 @@
-"""Each row's part in a feature's importance, and the standard error that follows from it.
+"""Each row's part in a feature's importance, as a receiver and as a donor."""
 
-A row counts twice: it receives donors' values, and it gives its own. The estimate's variance is
-that of the sum of a row's mean effects in both roles. With few repeats that sum holds each pair's
-own noise twice, so the variance of one pair over the number of repeats is taken off again.
-"""
-
-import math
 import threading
 from typing import Any, NamedTuple
 
@@ -65,35 +59,18 @@ class RowTally:
             device.run_threads(sum_rows, values.shape[2], *arguments, donors, self.sums, scratch)
 
 
-def standard_error(
-    losses: RowLosses, targets: Targets, baseline: Array, effects: RowEffects, n_repeats: int
-) -> float:
-    n_rows, weighted = targets.n_rows, len(targets.weights) > 0
-    mean_weight = targets.total_weight / n_rows
-    received = targets.weights * effects.received if weighted else effects.received
-    change = losses.mean_change(float(received.sum()) / targets.total_weight)
-    slope, own = losses.slopes(baseline, change)
-    receiving = received - change * (targets.weights * losses.centre if weighted else losses.centre)
-    # A row's whole effect, times the mean weight. Its mean is 0, as that of each part is.
-    effect = effects.donated - change * effects.donated_centre
-    effect += receiving
-    effect *= slope
-    effect += targets.weights * own if weighted else own
-    variance = _sum_of_squares(effect) / (n_rows - 1)
-    if effects.squares is not None:
-        spread = slope**2 * (effects.squares - _sum_of_squares(received)) / n_rows
-        pairs = spread + slope**2 * _sum_of_squares(receiving) / n_rows
-        # What the shuffles alone leave uncertain is a floor: the difference is itself an estimate.
-        variance = max(variance - pairs / n_repeats, spread / (n_repeats - 1) / 2, 0.0)
-    return math.sqrt(variance / n_rows) / float(mean_weight)
-
-
-def _sum_of_squares(values: Array) -> float:
-    return float((values * values).sum())
-
-
-def row_importances(targets: Targets, received: Array, importance: float) -> HostArray:
+def row_importances(
+    losses: RowLosses, targets: Targets, baseline: Array, received: Array, importance: float
+) -> HostArray:
     """The rows' changes in loss, in the metric's units: their weighted mean is the importance."""
     mean = float(targets.mean(received))
-    cancelled = abs(mean) <= 1e-9 * float(targets.mean(abs(received)))
-    return to_host(received if cancelled else received * (importance / mean))
+    slopes = [
+        losses.mean_change(losses.slopes(baseline, change).of_change)
+        for change in (0.0, losses.mean_change(mean))
+    ]
+    # A curved metric's scale lies between its slopes. Where the changes nearly cancel, the
+    # quotient may be of any size or sign, so the slope is used and the rest is shared equally.
+    least, most = min(slopes) / 2, 2 * max(slopes) if all(slopes) else np.inf
+    if mean and least <= importance / mean <= most:
+        return to_host(received * (importance / mean))
+    return to_host((received - mean) * slopes[0] + importance)

@@ -1,0 +1,1 @@
+"""From the rows' changes in loss to confidence intervals."""

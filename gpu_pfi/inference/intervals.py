@@ -1,0 +1,205 @@
+"""Confidence intervals that allow for skewed, heavy-tailed and rare effects, or are withheld.
+
+Each end is the furthest of three: Student's t with Hall's correction for skewness, Student's t
+for the few rows of a rare class or of great weight, and room for rows that the sample missed.
+The constants come from the simulations of `benchmarks/coverage.py`.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_pfi.arrays import HostArray
+from gpu_pfi.inference.influence import Influence, Moments
+from gpu_pfi.inference.sample_size import SampleSize, sample_size
+from gpu_pfi.metrics.base import Scorer
+from gpu_pfi.metrics.distances import Accuracy, Brier
+from gpu_pfi.metrics.ranking import RocArea
+
+FEWEST_ROWS = 8
+"""On normal data, 95% intervals cover 90% from ten rows and 80% from five."""
+
+FEWEST_CHANGED = 5
+"""Fewer changes in loss say nothing of how large a change can be."""
+
+SKEWNESS_FACTOR = 1.3
+"""The samples whose estimate falls short lack the tail, and so understate the skewness too."""
+
+USUAL_KURTOSIS = 9
+"""That of a product of two normal variables, such as a feature and an error."""
+
+HALL_PEAK = 9 / 8
+"""Hall's quantile is furthest out where skewness times t is this, and comes back beyond it."""
+
+MISSED_ROWS = np.array([1, 5 / 3])
+"""Below and above the estimate, as multiples of the rule of three. Losses have a floor and no
+ceiling, so the rows that a sample misses more often raise an importance."""
+
+
+class Intervals(NamedTuple):
+    difference: HostArray
+    """(features, 2); NaN where withheld."""
+
+    ratio: HostArray | None
+    """The same for shuffled loss over baseline loss, if there is a baseline loss."""
+
+    reasons: dict[int, str]
+    """Why, for each feature whose interval is withheld."""
+
+
+class _Bound(NamedTuple):
+    """What a bounded loss guarantees, whatever the sample shows."""
+
+    importance: float
+    """The largest size of an importance."""
+
+    row: float
+    """The most that one more row, as receiver and donor, would move it."""
+
+    always: bool
+    """Whether any row can have that effect, however weak the feature: a label flips whole."""
+
+
+def confidence_intervals(
+    scorer: Scorer,
+    importances: HostArray,
+    influences: Mapping[int, Influence],
+    loss: float,
+    confidence: float,
+) -> Intervals:
+    """`influences` lacks the features that cannot change a prediction, whose interval is [0, 0].
+
+    `loss` is the baseline's distance from the metric's best value.
+    """
+    difference, ratio = np.zeros((len(importances), 2)), np.ones((len(importances), 2))
+    size, reasons = sample_size(scorer), {}
+    run = list(influences)
+    if reason := _too_few_rows(scorer, size):
+        reasons = dict.fromkeys(run, reason)
+    elif run:
+        with np.errstate(invalid="ignore", over="ignore"):  # what is not finite is withheld
+            difference[run], ratio[run] = _bounds(
+                scorer, size, importances[run], list(influences.values()), loss, confidence
+            )
+        bounded = _loss_bound(scorer, size) is not None
+        for feature, influence in influences.items():
+            if reason := _no_evidence(influence, bounded, *difference[feature].tolist()):
+                reasons[feature] = reason
+    difference[list(reasons)] = ratio[list(reasons)] = np.nan
+    return Intervals(difference, ratio if loss > 0 else None, reasons)
+
+
+def _bounds(
+    scorer: Scorer,
+    size: SampleSize,
+    importances: HostArray,
+    influences: list[Influence],
+    loss: float,
+    confidence: float,
+) -> tuple[HostArray, HostArray]:
+    """(features, 2) for the differences and for the ratios."""
+    of_differences, of_ratios, falls, rises, n_changed = zip(*influences, strict=True)
+    bound = _loss_bound(scorer, size)
+    # A kind of row that is absent from a sample may be this common, in rows: 3 at 95%.
+    missed = -math.log1p(-confidence)
+    # Rows that all have the same effect have no spread, yet one with none may have been missed.
+    one_row = np.maximum(np.column_stack([falls, rises]), abs(importances)[:, None] / size.rows)
+    least = missed * MISSED_ROWS * one_row
+    if bound:
+        unknown = bound.always | (np.array(n_changed) < FEWEST_CHANGED)
+        least[unknown] = np.maximum(least[unknown], missed * bound.row)
+
+    # AUC is a mean over each class's rows, so the rarer class is its sample.
+    n_rows = min(size.rows, size.rare_rows) if isinstance(scorer, RocArea) else size.rows
+    # The squared errors have the correction n / (n - 1) of all rows, and need that of these.
+    correction = math.sqrt(n_rows / (n_rows - 1) * (1 - 1 / scorer.targets.n_rows))
+    # The spread among a few rows may be small by chance, and then the kurtosis does not show them.
+    few = min(size.heavy_rows + 1, size.rows - 1)
+    if not (bound and bound.always):
+        few = min(few, max(size.rare_rows - 1, 1))
+
+    def ends(moments: tuple[Moments, ...]) -> HostArray:
+        error, skewness, freedom = np.array(moments).T
+        quantiles = _quantiles(skewness, freedom, size.rows, few, confidence)
+        reach = np.maximum(correction * error[:, None] * quantiles, least)
+        return np.asarray(importances[:, None] + reach * [-1, 1])
+
+    difference = ends(of_differences)
+    if bound:
+        limit = np.maximum(bound.importance, abs(importances))[:, None]
+        difference = difference.clip(-limit, limit)
+    ratio = np.maximum(1 + ends(of_ratios) / (loss if loss > 0 else 1), 0)
+    # A ratio is above 1 just when the difference is above 0, so the two ends must agree on that.
+    return difference, np.where(difference > 0, np.maximum(ratio, 1), np.minimum(ratio, 1))
+
+
+def _quantiles(
+    skewness: HostArray, freedom: HostArray, n_rows: float, few: float, confidence: float
+) -> HostArray:
+    """(features, 2): how many standard errors an interval reaches below and above the estimate."""
+    from scipy.special import stdtrit
+
+    level = 0.5 + confidence / 2
+    t = stdtrit(np.minimum(freedom, n_rows - 1), level)[:, None]
+    # Noise in y can hide a weak feature's skewness, but not the weight of its tails. So the upper
+    # end allows for the skewness that would explain any kurtosis beyond the usual.
+    hidden = np.sqrt(np.maximum(2 / freedom - (USUAL_KURTOSIS - 1) / n_rows, 0))
+    towards = np.column_stack([-skewness, np.maximum(skewness, hidden)])
+    product = np.minimum(np.where(towards > 0, SKEWNESS_FACTOR, 1) * towards * t, HALL_PEAK)
+    # The inverse of Hall's cubic, 3 (1 - root) / skewness, in a form that holds at 0 too.
+    root = np.cbrt(1 - product)
+    return np.asarray(np.maximum(3 * t / (1 + root + root * root), stdtrit(few, level)))
+
+
+def _loss_bound(scorer: Scorer, size: SampleSize) -> _Bound | None:
+    if isinstance(scorer, RocArea):
+        return _Bound(1.0, 1 / size.rare_rows + 1 / size.rows, always=False)
+    if isinstance(scorer, Accuracy):
+        return _Bound(1.0, 2 / size.rows, always=True)
+    if isinstance(scorer, Brier):
+        largest = 2.0 if scorer.positive is None else 1.0
+        return _Bound(largest, 2 * largest / size.rows, always=False)
+    return None
+
+
+def _too_few_rows(scorer: Scorer, size: SampleSize) -> str | None:
+    """Why this sample bears no interval for any feature."""
+    if scorer.targets.n_rows < FEWEST_ROWS:
+        return f"An interval needs {FEWEST_ROWS} rows or more. Pass more rows."
+    if round(size.rows) < FEWEST_ROWS:
+        return (
+            f"Under sample_weight the rows count as {size.rows:.2g} of equal weight, and an "
+            f"interval needs {FEWEST_ROWS}. Pass more rows of great weight."
+        )
+    if isinstance(scorer, RocArea) and round(size.rare_rows) < 2:
+        return (
+            "The rarer class counts as one row, and an interval for AUC needs two or more. Pass "
+            "more rows of that class."
+        )
+    if not size.rare_rows and not isinstance(scorer, Accuracy):
+        return (
+            "A class has no rows, so the sample does not show what a shuffle does to them. Pass "
+            "rows of that class."
+        )
+    return None
+
+
+def _no_evidence(influence: Influence, bounded: bool, lower: float, upper: float) -> str | None:
+    """Why this feature has no interval."""
+    if not math.isfinite(upper - lower):
+        return "Its changes in loss are too large or too small to square. Rescale y or the weights."
+    if not bounded and not influence.n_changed:
+        return (
+            "No shuffle changed any row's loss: the model ignores the feature, or uses it only in "
+            "rows that are too rare to be among these. Pass more rows to look for them."
+        )
+    if not bounded and influence.n_changed < FEWEST_CHANGED:
+        return (
+            f"The shuffles changed the loss of fewer than {FEWEST_CHANGED} rows. Pass more rows, "
+            "or more n_repeats."
+        )
+    if lower == upper:
+        return "The metric does not vary with these rows, as when y is constant. Pass other rows."
+    return None
