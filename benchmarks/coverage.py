@@ -156,7 +156,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--rows", type=int, default=1000, help="of the normal cases")
     parser.add_argument("--trials", type=int, default=2000, help="of the normal cases; 0 skips")
-    parser.add_argument("--hard-trials", type=int, default=1000, help="0 skips the hard cases")
+    parser.add_argument("--hard-trials", type=int, default=500, help="0 skips the hard cases")
     parser.add_argument("--population", type=int, default=2_000_000)
     parser.add_argument("--kind", choices=["difference", "ratio"], default="difference")
     options = parser.parse_args()

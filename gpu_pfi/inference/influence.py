@@ -97,9 +97,9 @@ class RowInfluences:
             second = float(squares.sum())
             variance = max(second * n_rows / max(n_rows - 1, 1) - noise, floor, 0.0)
             error = math.sqrt(variance) / targets.total_weight
-            if not 0 < second < math.inf:
+            if not SMALLEST**2 < second < math.inf:
                 return Moments(error, 0.0, math.inf)
-            squares /= second  # so that fourth powers neither overflow nor vanish
+            squares *= 1 / second  # so that fourth powers neither overflow nor vanish
             skewness = _dot(squares, influences) / math.sqrt(second)
             excess = _dot(squares, squares) - 1 / n_rows
             return Moments(error, skewness, 2 / excess if excess > 0 else math.inf)
