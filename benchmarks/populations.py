@@ -126,5 +126,5 @@ def _metrics(classify: bool) -> tuple[str, ...]:
 
 def _respond(signal: HostArray, classify: bool, random: np.random.Generator) -> HostArray:
     if classify:
-        return (random.random(len(signal)) < expit(signal)).astype(int)
+        return np.asarray(random.random(len(signal)) < expit(signal), int)
     return np.asarray(signal + random.standard_normal(len(signal)))

@@ -392,9 +392,9 @@ def test_intervals_of_unproven_coverage_are_refused(options, cause):
 )
 def test_intervals_cover_the_truth(metrics, kind):
     case = populations.normal(500, classify="auc" in metrics, weighted=False)
-    case = case._replace(metrics=metrics, repeats=(10, "exact"))
-    # Over three features, 300 trials leave a standard error of about 0.7%.
-    for cell, (covered, withheld) in coverage.coverage(case, 300, 200_000, kind).items():
+    case = case._replace(metrics=metrics, repeats=(10, "exact") if kind == "difference" else (10,))
+    # Over three features, 600 trials leave a standard error of about 0.5%.
+    for cell, (covered, withheld) in coverage.coverage(case, 600, 200_000, kind).items():
         assert 0.93 <= covered.mean() <= 0.97, (cell, covered)
         assert not withheld.any()
 

@@ -105,7 +105,8 @@ def _ratios(result: "Result") -> tuple[HostArray, HostArray | None]:
             "value to measure a loss from. Use kind='difference', or a metric that is an error."
         )
     sign = -1 if result.greater_is_better else 1
-    baseline_loss, losses = (sign * (s - result.best) for s in (result.baseline, result.scores))
+    baseline_loss = sign * (result.baseline - result.best)
+    losses = sign * (result.scores - result.best)
     least = np.fmin.reduce(losses, axis=None, initial=baseline_loss)
     # A perfect score, such as an AUC under weights, may miss its best value by rounding.
     rounding = ROUNDING * abs(result.best)
