@@ -29,6 +29,10 @@ def holds_one_float_array(pandas_frame: Any) -> bool:
     return sole_dtype(pandas_frame.dtypes.tolist()) in (np.float32, np.float64)
 
 
+def is_sparse(value: object) -> bool:
+    return is_instance(value, "scipy.sparse", "spmatrix", "sparray")
+
+
 def on_gpu(array: object) -> bool:
     return is_instance(array, "cupy", "ndarray")
 

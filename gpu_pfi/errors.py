@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class Unsupported(Exception):
@@ -17,10 +18,29 @@ class FallbackWarning(UserWarning):
     """The answer is right, but came by a slower way than the model or machine promised."""
 
 
-class NoClass(ValueError):
+class NotFinite(ValueError):
+    """A prediction or a score is NaN or infinite."""
+
+
+class NoClass(NotFinite):
     """A model's scores for a row are NaN, which a label would hide."""
 
     row = 0
+
+
+@contextmanager
+def reading_model() -> Iterator[None]:
+    """Around our own reading of a model or its input, which a library's new release may break."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Unsupported) or is_out_of_memory(error):
+            raise
+        raise EngineFailure(f"reading the model failed ({describe(error)})") from error
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -5,12 +5,12 @@ import re
 import secrets
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cache
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
 
 import numpy as np
 
+from gpu_pfi.cgroups import cores_within_limits
 from gpu_pfi.errors import nearest_names
 
 
@@ -66,7 +66,7 @@ class Options:
     @property
     def n_threads(self) -> int:
         n_jobs = int(self.n_jobs or -1)
-        return n_jobs if n_jobs > 0 else max(1, _count_cores() + 1 + n_jobs)
+        return n_jobs if n_jobs > 0 else max(1, count_cores() + 1 + n_jobs)
 
     @property
     def n_processes(self) -> int:
@@ -160,11 +160,10 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
     return replace(given, seed=checked_seed(given.seed), n_repeats=n_repeats)
 
 
-@cache
-def _count_cores() -> int:
+def count_cores() -> int:
     import joblib  # unlike os.cpu_count, it minds affinity and container quotas
 
-    return int(joblib.cpu_count())
+    return cores_within_limits(int(joblib.cpu_count()))
 
 
 def count_samples(n_samples: Any, n_rows: int) -> int:

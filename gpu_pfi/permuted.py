@@ -40,7 +40,8 @@ def plot_permuted(
     if adapted.off_scale:
         raise ValueError(
             f"plot_permuted cannot set this model's output against y: {adapted.off_scale}. Pass "
-            "gpu_pfi.Predictor(function, output='value') with a function that estimates y."
+            "gpu_pfi.Predictor(model, output='value', forward=...), where forward(model, X) "
+            "estimates y."
         )
     targets = data.targets(adapted.classes, Device())
     output: Output = "probability" if targets.classes else "value"
@@ -58,7 +59,8 @@ def plot_permuted(
         if not targets.classes and values.shape[1] > 1:
             raise ValueError(
                 f"The model predicts {values.shape[1]} values a row, and plot_permuted shows one. "
-                "Pass gpu_pfi.Predictor(function, output='value') with a function that picks y's."
+                "Pass gpu_pfi.Predictor(model, output='value', forward=...), where "
+                "forward(model, X) returns y's alone."
             )
         if targets.classes and values.shape[1] == 1:
             values = np.hstack([1 - values, values])

@@ -22,6 +22,9 @@ from gpu_pfi.workers import blocks, do_all
 
 Kept = TypeVar("Kept")
 
+LARGEST_KEPT_SHUFFLES = 1 << 28
+"""In bytes. Making a larger table's parts on demand is as quick as fetching them."""
+
 
 def take_out_target(X: Any, y: Any) -> tuple[Table, Any]:
     """Where y names a column of X, the table without it, and its values."""
@@ -78,7 +81,6 @@ class Prepared:
     """(repeats, rows): another library's shuffles, in place of those of the seed."""
 
     def __post_init__(self) -> None:
-        self.kernels_used: set[str] = set()
         self._kept: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
@@ -124,7 +126,7 @@ class Prepared:
         """With the bytes that they hold."""
         shuffles, held = self.shuffles(device), 0
         size = 8 * shuffles.n_rows * shuffles.n_repeats
-        if size <= memory // 8:
+        if size <= min(memory // 8, LARGEST_KEPT_SHUFFLES):
             table = self._keep("shuffles", device, partial(self._whole_table, shuffles, device))
             shuffles, held = GivenDonors(table, device), size
         if not self.options.conditional:

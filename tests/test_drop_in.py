@@ -56,7 +56,9 @@ def compare(model, X, y, tolerance=1e-9, trivial=False, **options):
 
 @pytest.fixture
 def engines_only(monkeypatch):
-    monkeypatch.setattr(drop_in, "_call", lambda *_: pytest.fail("the engines did not serve"))
+    monkeypatch.setattr(
+        drop_in, "answer_shuffles", lambda *_: pytest.fail("the engines did not serve")
+    )
 
 
 def library(name, kind, **options):
@@ -292,8 +294,7 @@ def test_columns_of_the_same_name_are_shuffled_apart():
     assert_equal(found, inspection.permutation_importance(OnlyScore(), X, VALUES, random_state=0))
 
 
-def test_workers_get_its_numbers(monkeypatch):
-    monkeypatch.setattr(drop_in, "_WORTH_WORKERS", 0)
+def test_workers_get_its_numbers():
     model = Ridge().fit(X, VALUES)
     for scoring in ("r2", "explained_variance", mean_error):
         compare(model, X, VALUES, scoring=scoring, n_jobs=2)

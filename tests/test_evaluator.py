@@ -52,8 +52,7 @@ def test_a_changed_model_is_read_again(engine, device):
     ("engine", "threads"), [("linear", 0), ("forest", 0), ("stacked", 0), ("stacked", 1)]
 )
 def test_200_calls_leave_memory_flat(engine, threads, device, monkeypatch):
-    # Otherwise the clock decides whether each call starts a thread.
-    monkeypatch.setattr("gpu_pfi.engines.calling.WORTH_THREADS", 0 if threads else np.inf)
+    monkeypatch.setattr("gpu_pfi.engines.stacked.WORTH_THREADS", 0 if threads else np.inf)
     evaluator = gpu_pfi.Evaluator(X, Y, engine=engine, device=device, n_repeats=2, n_jobs=1)
     models = [model_at(step, engine) for step in (1, 2)]
 

@@ -124,15 +124,20 @@ def test_fast_engines_serve_many_rows_in_any_memory(engine, model, device):
         reference.assert_matches(many, (few.baseline, few.scores), 1e-9)
 
 
-def test_quadratic_work_is_refused_before_it_starts():
+@pytest.mark.parametrize(
+    ("batch_size", "cause"), [(None, "whole shuffle"), (99, "distinct values")]
+)
+def test_quadratic_work_is_refused_before_it_starts(batch_size, cause):
     X, predicted = np.random.default_rng(0).normal(size=(20_000, 2)), []
 
     def function(X):
         predicted.append(len(X))
         return X[:, 0]
 
-    with pytest.raises(ValueError, match=r"distinct values.*n_samples"):
-        gpu_pfi.permutation_importance(function, X, X[:, 1], metric="mse", n_repeats="exact")
+    with pytest.raises(ValueError, match=f"{cause}.*n_samples"):
+        gpu_pfi.permutation_importance(
+            function, X, X[:, 1], metric="mse", n_repeats="exact", batch_size=batch_size
+        )
     assert sum(predicted) <= len(X)
 
 

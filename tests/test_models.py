@@ -122,7 +122,7 @@ def test_a_network_runs_in_eval_mode_and_is_left_as_found(dtype, container, devi
         layers = nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh(), nn.Linear(8, 1)
     network, modes = nn.Sequential(*layers).to(device, dtype), set()
     network[3].eval()
-    network.register_forward_hook(lambda *_: modes.add(torch.is_inference_mode_enabled()))
+    network.register_forward_hook(lambda *_: modes.add(not torch.is_grad_enabled()))
     given = {"numpy": X, "pandas": FRAME, "tensor": torch.tensor(X, device=device)}[container]
 
     result = gpu_pfi.permutation_importance(network, given, Y, metric="mse", device=device, **RUN)
@@ -279,11 +279,13 @@ def test_a_feature_with_few_values_needs_few_predictions():
         counted.append(len(X))
         return formula(X)
 
-    result = gpu_pfi.permutation_importance(model, flags, y, metric="mse", n_repeats=30, seed=0)
+    result = gpu_pfi.permutation_importance(
+        model, flags, y, metric="mse", n_repeats=30, seed=0, batch_size=10_000
+    )
     expected = loop(lambda X: score("mse", y, formula(X)), flags, n_repeats=30)
     assert_matches(result, expected, 1e-12)
-    # The loop makes 91 passes. Each feature needs one, and the baseline and the checks a few.
-    assert sum(counted) < 9 * len(flags)
+    # The loop makes 91 passes. Each feature needs one, and so does the baseline.
+    assert sum(counted) <= 4 * len(flags)
 
 
 def test_shuffles_are_stacked_into_few_calls():

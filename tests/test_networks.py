@@ -258,6 +258,18 @@ def test_forward_gets_one_kind_of_data_whichever_rows_it_is(container, largest, 
     assert seen == {(expected, False, False)}
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_an_id_in_any_row_gives_forward_the_frame_throughout(seed):
+    network, frame, seen = Hashed(), CONTAINERS["pandas"](with_ids(seed, 2**24 + 1, float)), set()
+
+    def forward(network, X):
+        seen.add(type(X))
+        return network(torch.tensor(X.to_numpy()))
+
+    assert_scores(run(Predictor(network, forward=forward), frame), partial(forward, network), frame)
+    assert seen == {pd.DataFrame}
+
+
 def test_rows_that_were_not_surveyed_are_not_rounded_for_forward():
     network, values = Hashed(), np.array([[1.0, 0.5], [2**24 + 1, 0.5]])
     model = adapt(Predictor(network, output="value", forward=lambda model, X: model(X)))
@@ -397,6 +409,8 @@ def test_learning_the_classes_of_a_function_changes_no_module():
     network = stateful()
     before = state_of(network)
     run(Predictor(HOLDERS["closure"](network), output="logit"), y=Y > 0, metric="auc")
+    wrapper = SimpleNamespace(predict_proba=lambda X: network(torch.tensor(X)).sigmoid())
+    run(wrapper, y=Y > 0, metric="auc")
     assert state_of(network) == before
 
 

@@ -1,6 +1,5 @@
 """What happens around a run: memory, Ctrl-C, threads, processes, progress and absent GPUs."""
 
-import os
 import signal
 import threading
 import time
@@ -15,8 +14,7 @@ from sklearn.svm import SVR
 import gpu_pfi
 from gpu_pfi import device_choice
 from gpu_pfi.devices import Gpu
-from gpu_pfi.engines import calling
-from gpu_pfi.running import callers
+from gpu_pfi.engines import stacked
 from tests.reference import assert_matches, loop, score
 
 RANDOM = np.random.default_rng(0)
@@ -91,7 +89,7 @@ def test_ctrl_c_does_not_wait_for_a_worker_thread(monkeypatch):
         return own(self, X)
 
     monkeypatch.setattr(SVR, "_dense_predict", stuck)
-    monkeypatch.setattr(calling, "WORTH_THREADS", 0)
+    monkeypatch.setattr(stacked, "WORTH_THREADS", 0)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -122,42 +120,6 @@ def test_global_random_state_is_left_alone():
     before = np.random.get_bit_generator().state
     gpu_pfi.permutation_importance(formula, X, Y, metric="mse", n_samples=100)
     np.testing.assert_equal(np.random.get_bit_generator().state, before)
-
-
-@pytest.mark.parametrize("by_scorer", [False, True])
-@pytest.mark.parametrize("kind", ["plain", "unpicklable", "differs elsewhere"])
-def test_a_slow_model_is_right_with_worker_processes(kind, by_scorer, tmp_path, monkeypatch):
-    monkeypatch.setattr(calling, "WORTH_PROCESSES", 0)
-    monkeypatch.setattr(calling, "STARTING_PROCESSES", 0)
-    monkeypatch.setattr(callers, "WORTH_PROCESSES", 0)
-    home, state = os.getpid(), {"lock": threading.Lock() if kind == "unpicklable" else None}
-
-    def model(X):
-        """It leaves a file for each process, and two threads would spoil its answers."""
-        (tmp_path / str(os.getpid())).touch()
-        lacks_state = kind == "differs elsewhere" and os.getpid() != home
-        state["answer"] = X[:, 0] * X[:, 1] + (not lacks_state) * 2 * X[:, 2]
-        time.sleep(0.002)
-        return state["answer"]
-
-    metric = (lambda model, X, y: ((model(X) - y) ** 2).mean()) if by_scorer else "mse"
-    assert_right(gpu_pfi.permutation_importance(model, X, Y, n_jobs=2, **RUN | {"metric": metric}))
-    assert (len(os.listdir(tmp_path)) > 1) == (kind != "unpicklable")
-
-
-def test_an_estimator_that_does_not_import_scikit_learn_gets_processes(tmp_path, monkeypatch):
-    monkeypatch.setattr(calling, "WORTH_PROCESSES", 0)
-    monkeypatch.setattr(calling, "STARTING_PROCESSES", 0)
-    calling._processes.cache_clear()  # earlier workers have imported it
-
-    class Plain:
-        def predict(self, X):
-            (tmp_path / str(os.getpid())).touch()
-            time.sleep(0.002)
-            return X[:, 0] * X[:, 1] + 2 * X[:, 2]
-
-    assert_right(gpu_pfi.permutation_importance(Plain(), X, Y, n_jobs=2, **RUN))
-    assert len(os.listdir(tmp_path)) > 1
 
 
 @pytest.mark.parametrize("metric", ["mse", lambda model, X, y: score("mse", y, model(X))])

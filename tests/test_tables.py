@@ -212,6 +212,19 @@ def test_a_stack_holds_the_swaps_asked_for_and_no_earlier_ones(X, rows, copies):
     assert_array_equal(cells(X), original)
 
 
+def test_a_mixed_table_takes_each_cell_from_its_own_donor(X):
+    original, rng = cells(X), np.random.default_rng(2)
+    rows, columns = np.array([7, 0, 7, 11, 3]), np.arange(original.shape[1])[::2]
+    donors = rng.integers(N_ROWS, size=(len(rows), len(columns)))
+    expected = original[rows]
+    expected[:, columns] = original[donors, columns]
+    with as_table(X).mixed(rows, columns, donors).stack(slice(0, 5)).swapped([]) as container:
+        assert type(container) is type(X)
+        assert dtypes(container) == dtypes(X)
+        assert_array_equal(cells(container), expected)
+    assert_array_equal(cells(X), original)
+
+
 def test_same_sees_a_swap_and_nothing_else(X):
     table = as_table(X)
     swap = Swap(ALL, np.array([0]), np.roll(np.arange(N_ROWS), 1))
@@ -316,14 +329,14 @@ def test_a_swap_does_not_copy_a_frames_other_columns(name):
 
 
 @pytest.mark.parametrize("dtype", [float, object])
-def test_rows_keep_their_labels_but_row_numbers_are_not_repeated(dtype):
+def test_a_slice_keeps_its_labels_and_no_stack_repeats_one(dtype):
     frame = pd.DataFrame(numbers(), np.arange(N_ROWS)[::-1]).astype(dtype)
     with as_table(frame).stack(slice(2, 5)).swapped([]) as one:
         assert one.index.tolist() == [9, 8, 7]
     with as_table(frame).stack(slice(2, 5), 2).swapped([]) as two:
         assert two.index.is_unique
-    with as_table(frame.rename_axis("customer")).stack(slice(2, 5), 2).swapped([]) as named:
-        assert named.index.tolist() == [9, 8, 7] * 2
+    with as_table(frame.rename_axis("customer")).stack(np.array([2, 2])).swapped([]) as named:
+        assert named.index.is_unique
 
 
 @pytest.mark.parametrize("order", "CF")

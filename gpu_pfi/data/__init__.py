@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.arrays import is_sparse
 from gpu_pfi.data.base import Rows, Stack, Swap, Table
 from gpu_pfi.data.dense import dense_table
 from gpu_pfi.data.frames import frame_table, series_table
@@ -21,6 +21,6 @@ def as_table(X: Any) -> Table:
         return frame_table(X)
     if is_series(X):
         return series_table(X)
-    if is_instance(X, "scipy.sparse", "spmatrix", "sparray"):
+    if is_sparse(X):
         return sparse_table(X)
     return dense_table(X)

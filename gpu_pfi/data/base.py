@@ -47,6 +47,9 @@ class Table(ABC):
     gpu_index: int | None
     """The GPU that the data is on; None on the host."""
 
+    indexed = False
+    """Whether rows have labels, which a model may read."""
+
     @abstractmethod
     def view(self, rows: Rows) -> Any:
         """Rows for our own code to read, with no copy where that can be avoided.
@@ -56,7 +59,11 @@ class Table(ABC):
 
     @abstractmethod
     def stack(self, rows: Rows, copies: int = 1) -> Stack:
-        """These rows, `copies` times over, sharing no memory that a model could write to."""
+        """These rows, `copies` times over, sharing no memory that a model could write to.
+
+        One copy of a slice keeps its labels. Other stacks may repeat a row, and joins fail on
+        repeated labels, so those are numbered from 0.
+        """
 
     @abstractmethod
     def same(self, first: Any, second: Any) -> bool:
@@ -74,6 +81,10 @@ class Table(ABC):
     @abstractmethod
     def take(self, rows: Rows) -> "Table":
         """A table of these rows."""
+
+    @abstractmethod
+    def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> "Table":
+        """A table of `rows`, in which `columns[j]` of row i comes from row `donors[i, j]`."""
 
     @abstractmethod
     def drop(self, position: int) -> "Table":

@@ -143,6 +143,13 @@ class DenseTable(Table):
     def take(self, rows: Rows) -> Table:
         return self._holding(self._rows(rows))
 
+    def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
+        values, moveaxis = self._rows(rows), namespace(self._values).moveaxis
+        with at_home(values):
+            columns, donors = beside(columns, values), beside(donors, values)
+            moveaxis(values, -1, 1)[:, columns] = moveaxis(self._values, -1, 1)[donors, columns]
+        return self._holding(values)
+
     def drop(self, position: int) -> Table:
         kept = np.delete(np.arange(len(self.names)), position)
         names = [self.names[column] for column in kept.tolist()] if self.named else None

@@ -66,6 +66,10 @@ def _arrow_take(column: Any, rows: HostArray) -> Any:
     return without_views(column).take(rows).cast(column.type)
 
 
+def _keeps_labels(rows: Rows, copies: int) -> bool:
+    return copies == 1 and isinstance(rows, slice)
+
+
 class _FrameTable(Table):
     """What is the same in every library."""
 
@@ -86,7 +90,7 @@ class _FrameTable(Table):
 
     def stack(self, rows: Rows, copies: int = 1) -> Stack:
         positions = self._tiled(rows, copies)
-        base = self._copy(positions, copies)
+        base = self._copy(positions, _keeps_labels(rows, copies))
         return _FrameStack(positions, lambda new: self._container(self._replace(base, new)))
 
     def codes(self, columns: HostArray, rows: slice) -> Array:
@@ -97,6 +101,14 @@ class _FrameTable(Table):
 
     def take(self, rows: Rows) -> Table:
         return frame_table(self._rows(rows), self._lone)
+
+    def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
+        sources = {
+            at: self._tiled(own, 1) for at, own in zip(columns.tolist(), donors.T, strict=True)
+        }
+        return frame_table(
+            self._replace(self._copy(self._tiled(rows, 1), False), sources), self._lone
+        )
 
     def on_host(self) -> Table:
         return self
@@ -135,7 +147,7 @@ class _FrameTable(Table):
     def _series(self, frame: Any, position: int) -> Any: ...
 
     @abstractmethod
-    def _copy(self, positions: Array, copies: int) -> Any:
+    def _copy(self, positions: Array, keeps_labels: bool) -> Any:
         """A frame of these rows, through which the user's cannot be changed."""
 
     @abstractmethod
@@ -170,6 +182,8 @@ class _FrameStack(Stack):
 class _IndexedTable(_FrameTable):
     """What pandas and cuDF share."""
 
+    indexed = True
+
     def __init__(self, frame: Any, lone: bool) -> None:
         super().__init__(frame, lone, frame.columns.tolist())
 
@@ -184,12 +198,6 @@ class _IndexedTable(_FrameTable):
 
     def _series(self, frame: Any, position: int) -> Any:
         return frame.iloc[:, position]
-
-    def _renumbers(self, copies: int) -> bool:
-        """A row keeps its label, which a model may read. But bare row numbers are not repeated,
-        because joins and assignments in a model's own code fail on duplicates."""
-        index = self._frame.index
-        return copies > 1 and index.names == [None] and index.dtype.kind in "iu"
 
 
 class _PandasTable(_IndexedTable):
@@ -207,13 +215,24 @@ class _PandasTable(_IndexedTable):
         part = self._rows(rows)
         buffer = np.empty((len(self.names), copies, len(part)), self._dtypes[0])
         buffer[...] = part.to_numpy().T[:, None]
-        index, labels = self._index(self._tiled(rows, copies), copies), part.columns.copy()
+        index = self._index(self._tiled(rows, copies), _keeps_labels(rows, copies))
+        labels = part.columns.copy()
 
         def wrap(values: HostArray) -> Any:
             frame = pandas.DataFrame(values, index=index, columns=labels, copy=False)
             return frame.__finalize__(self._frame)
 
         return BufferStack(buffer.reshape(len(self.names), -1).T, self._gather, wrap)
+
+    def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
+        pandas = sys.modules["pandas"]
+        if type(self._frame) is not pandas.DataFrame or sole_dtype(self._dtypes) is None:
+            return super().mixed(rows, columns, donors)
+        # Setting the columns one by one would take longer than a whole small call.
+        mixed = self._frame.take(rows).to_numpy(copy=True)
+        for position, own in zip(columns.tolist(), donors.T, strict=True):
+            mixed[:, position] = self._array(position)[own]
+        return frame_table(pandas.DataFrame(mixed, columns=self._frame.columns, copy=False))
 
     def same(self, first: Any, second: Any) -> bool:
         if first.equals(second):
@@ -234,10 +253,12 @@ class _PandasTable(_IndexedTable):
         positions = range(len(self.names))[columns] if isinstance(columns, slice) else columns
         return np.array([self._array(position)[donors] for position in positions]).T
 
-    def _index(self, positions: HostArray, copies: int) -> Any:
-        if self._renumbers(copies):
+    def _index(self, positions: HostArray, keeps_labels: bool) -> Any:
+        index = self._frame.index
+        if not keeps_labels:
             return sys.modules["pandas"].RangeIndex(len(positions))
-        return self._frame.index.take(positions)
+        # Taking all rows would lose an index's frequency.
+        return index.copy() if len(positions) == len(index) else index.take(positions)
 
     @cached_property
     def _with_mutable_cells(self) -> list[int]:
@@ -247,11 +268,11 @@ class _PandasTable(_IndexedTable):
             if dtype == np.dtype(object) and has_mutable_cells(self._array(position))
         ]
 
-    def _copy(self, positions: Array, copies: int) -> Any:
+    def _copy(self, positions: Array, keeps_labels: bool) -> Any:
         base = self._frame.take(positions)
-        if copies == 1:
+        if len(positions) == self.n_rows:
             base = base.copy()  # Taking every row in order shares memory.
-        base.index = self._index(positions, copies)
+        base.index = self._index(positions, keeps_labels)
         return self._replace(base, dict.fromkeys(self._with_mutable_cells, positions))
 
     def _replace(self, base: Any, sources: dict[int, Array]) -> Any:
@@ -311,9 +332,9 @@ class _CudfTable(_IndexedTable):
                 "X.to_cupy() or X.to_pandas()."
             )
 
-    def _copy(self, positions: Array, copies: int) -> Any:
+    def _copy(self, positions: Array, keeps_labels: bool) -> Any:
         base = self._frame.take(positions)
-        return base.reset_index(drop=True) if self._renumbers(copies) else base
+        return base if keeps_labels else base.reset_index(drop=True)
 
     def _replace(self, base: Any, sources: dict[int, Array]) -> Any:
         frame = base.copy(deep=False)
@@ -368,12 +389,12 @@ class _ColumnarTable(_FrameTable):
         if isinstance(rows, slice) and rows.step in (None, 1):
             start, stop, _ = rows.indices(self.n_rows)
             return self._frame.slice(start, max(stop - start, 0))
-        return self._copy(self._tiled(rows, 1), 1)
+        return self._copy(self._tiled(rows, 1), True)
 
     def _series(self, frame: Any, position: int) -> Any:
         return frame.column(position) if self._is_arrow else frame.to_series(position)
 
-    def _copy(self, positions: Array, copies: int) -> Any:
+    def _copy(self, positions: Array, keeps_labels: bool) -> Any:
         if not self._is_arrow:
             return self._wrapped[positions].to_native()
         columns = [_arrow_take(column, positions) for column in self._frame.columns]

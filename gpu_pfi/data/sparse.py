@@ -47,6 +47,12 @@ def _csr(
     return kind(parts, shape=shape)
 
 
+def _keyed(matrix: Any) -> tuple[HostArray, HostArray]:
+    """Each stored entry's place in the flattened matrix, ascending, and its value."""
+    rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+    return rows * matrix.shape[1] + matrix.indices, matrix.data
+
+
 class _SparseTable(Table):
     def __init__(self, matrix: Any, layout: str) -> None:
         check_shape(matrix.shape)
@@ -93,6 +99,21 @@ class _SparseTable(Table):
     def take(self, rows: Rows) -> Table:
         return _SparseTable(self.view(rows), self.layout)
 
+    def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
+        matrix, width = self.matrix, len(self.names)
+        at, which = np.nonzero(donors != rows[:, None])
+        needed, source = np.unique(donors[at, which], return_inverse=True)
+        own, given = _keyed(matrix[rows]), _keyed(matrix[needed])
+        cells, wanted = at * width + columns[which], source * width + columns[which]
+        places = np.searchsorted(given[0], wanted)
+        stored, stays = np.append(given[0], -1)[places] == wanted, ~np.isin(own[0], cells)
+        keys = np.concatenate([own[0][stays], cells[stored]])
+        order = np.argsort(keys)
+        values = np.concatenate([own[1][stays], given[1][places[stored]]])[order]
+        starts = np.searchsorted(keys[order], np.arange(len(rows) + 1) * width)
+        mixed = _csr(type(matrix), values, keys[order] % width, starts, (len(rows), width))
+        return _SparseTable(mixed, self.layout)
+
     def drop(self, position: int) -> Table:
         kept = np.delete(np.arange(len(self.names)), position)
         return _SparseTable(self.matrix[:, kept], self.layout)
@@ -133,9 +154,8 @@ class _SparseStack(Stack):
     def __init__(self, table: _SparseTable, positions: HostArray) -> None:
         self._table = table
         self._positions = positions
-        self._base = base = table.matrix[positions]
-        owners = np.repeat(np.arange(len(positions)), np.diff(base.indptr))
-        self._keys = self._key(_Entries(owners, base.indices, base.data))
+        self._base = table.matrix[positions]
+        self._keys, _ = _keyed(self._base)
 
     @contextmanager
     def swapped(self, swaps: Sequence[Swap]) -> Iterator[Any]:

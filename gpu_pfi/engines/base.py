@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +12,7 @@ from gpu_pfi.arrays import Array, HostArray, namespace, to_host
 from gpu_pfi.data import Table
 from gpu_pfi.devices import Device, Workspace
 from gpu_pfi.donors import Distinct, Donors, Variants
-from gpu_pfi.models import Output
+from gpu_pfi.models import Model, Output
 
 Predictions: TypeAlias = dict[Output, Array]
 """Arrays of shape (variants, outputs, rows) on the device, valid until the thread's next tile."""
@@ -39,13 +39,14 @@ class Job:
     device: Device
     memory: int
     n_jobs: int
+    """How many threads it may use."""
+
+    n_processes: int = 1
+    batch_size: int | None = None
 
     owed: int = 0
     """How much of `memory` is beyond the limit. It is lent for building the engine, after which
     an error can say what the whole job needs."""
-
-    kernels_used: set[str] = field(default_factory=set)
-    """By earlier jobs on the same data. An engine adds its own."""
 
 
 class Tile(NamedTuple):
@@ -70,9 +71,6 @@ class Engine(ABC):
     good_rows = 1
     """Below this many rows, a tile had better lose variants."""
 
-    whole_rows = False
-    """Whether a tile must hold all rows."""
-
     baseline_alone = False
     """Whether the baseline gets its own tiles, which show bad input before any heavy work."""
 
@@ -96,18 +94,36 @@ class Engine(ABC):
     def threads(self, n_predictions: int) -> int:
         """How many threads should share so many (variant, row) pairs; 0 is the caller's own."""
 
+    def pass_nanoseconds(self) -> float:
+        """Roughly what each pass over the rows costs a row, however few its variants."""
+        return 0.0
+
     @abstractmethod
     def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
         """Prepare for these variants. Threads share the function that this returns."""
 
-    def try_all_rows(self) -> None:  # noqa: B027
-        """Make sure of `whole_rows`, which a sample of the rows has settled so far."""
+    @property
+    def whole_rows(self) -> bool:
+        """Whether a tile must hold all rows."""
+        return False
+
+    @property
+    def repeats_rows(self) -> bool:
+        """Whether all rows may be given one donor's value, which no real shuffle does."""
+        return True
+
+    def choose_batching(self, n_rows: int) -> None:  # noqa: B027
+        """Settle those two, by any trials that the model needs on the table's first `n_rows`."""
+
+    def allow_blocks(self, n_rows: int, size: int) -> bool:
+        """For rows that do not fit at once: stop needing `whole_rows`, if a trial allows that."""
+        return True
 
     def halve(self, batch: int) -> None:
         """Go on with half of this batch, and let go of the buffers for the whole."""
         self.batch, self.workspace = batch // 2, Workspace(self.device)
 
-    def running(self) -> AbstractContextManager[object]:
+    def running(self, n_threads: int) -> AbstractContextManager[object]:
         """Held around all tiles."""
         return nullcontext()
 
@@ -135,23 +151,7 @@ def spread(n_rows: int, count: int) -> HostArray:
     return np.linspace(0, n_rows - 1, min(count, n_rows)).astype(np.int64)
 
 
-def agree(first: Array, second: Array, precision: Any = None) -> bool:
-    """Whether two predictions of the same rows differ by no more than a model's rounding."""
-    if first.shape != second.shape or first.dtype.kind != "f":
-        return bool(namespace(first).array_equal(first, second))
-    epsilon = max(np.finfo(kind).eps for kind in (first.dtype, second.dtype, precision or float))
-    with np.errstate(invalid="ignore"):
-        errors = abs(first - second)
-        return bool((errors <= epsilon**0.55 * _reach(first) + 256 * epsilon * abs(first)).all())
-
-
-def _reach(values: Array) -> Any:
-    """How large the terms behind each value may be: rounding grows with the terms of a sum, which
-    may be far larger than its result. A few huge values must not excuse errors in the rest."""
-    xp, lowest, highest = namespace(values), float(values.min()), float(values.max())
-    if lowest >= 0 and highest <= 1:  # probabilities may all be tiny
-        return highest - lowest
-    away = abs(values - xp.sort(values, axis=None)[values.size // 2])
-    apart = xp.sort(away[away != 0])
-    usual = apart[len(apart) // 2] if len(apart) else 0
-    return xp.minimum(xp.maximum(away, 100 * float(usual)), highest - lowest)
+def with_scores(outputs: frozenset[Output], model: Model) -> frozenset[Output]:
+    """For a check: labels show few errors, so a model's scores are compared too if it has any."""
+    scores: list[Output] = [each for each in ("probability", "decision") if each in model.outputs]
+    return outputs | set(scores[:1]) if outputs == {"label"} else outputs

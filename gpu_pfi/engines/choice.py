@@ -1,23 +1,27 @@
 """Which engine serves a model."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from gpu_pfi.data import Table, as_table
 from gpu_pfi.engines.base import Engine, Job
+from gpu_pfi.engines.check import check_engine, split_holds
 from gpu_pfi.engines.forest import ForestEngine
 from gpu_pfi.engines.linear import LinearEngine
-from gpu_pfi.engines.margins import transformed_groups
+from gpu_pfi.engines.margins import MarginEngine, transformed_groups
 from gpu_pfi.engines.packing import Packed, pack
+from gpu_pfi.engines.sparse_linear import SparseLinearEngine, is_sparse_enough
 from gpu_pfi.engines.stacked import StackedEngine
-from gpu_pfi.engines.trust import disagreement
-from gpu_pfi.errors import EngineFailure, Unsupported
+from gpu_pfi.errors import Unsupported, reading_model
 from gpu_pfi.models import Model, adapt
 from gpu_pfi.models.forms import Forest, Linear
 from gpu_pfi.models.pipelines import Split, split_pipeline
 from gpu_pfi.models.readers import read
+
+Found = TypeVar("Found")
 
 
 class Reading:
@@ -26,41 +30,41 @@ class Reading:
     def __init__(self, model: Model, names: Sequence[Hashable]) -> None:
         self.model, self._names = model, names
 
-    @cached_property
+    @property
     def split(self) -> Split | None:
-        return split_pipeline(self.model.original, self._names)
+        return None if isinstance(self._split, Unsupported) else self._split
+
+    @cached_property
+    def _split(self) -> Split | Unsupported | None:
+        return _or_reason(split_pipeline, self.model.original, self._names)
 
     @cached_property
     def form(self) -> Forest | Linear | Unsupported:
-        try:
-            whole = self.model.original
-            return read(self.split.final if self.split else whole, whole, self._names)
-        except Unsupported as reason:
-            return type(reason)(str(reason))  # its traceback would keep the callers' arrays alive
-        except Exception as error:
-            return EngineFailure(f"the model could not be read ({type(error).__name__}: {error})")
+        if isinstance(self._split, Unsupported):
+            return self._split
+        whole = self.model.original
+        return _or_reason(read, self.split.final if self.split else whole, whole, self._names)
 
     @cached_property
     def _packed(self) -> Packed:
         assert isinstance(self.form, Forest)
-        return pack(self.form)
+        with reading_model():
+            return pack(self.form)
 
     def fast_engine(self, job: Job, given: Table, asked: str) -> Engine:
         """Raises `Unsupported`. `given` is X as the user gave it, for the check."""
         form = self.form
-        engine: Engine
+        engine: MarginEngine
         if isinstance(form, Unsupported):
             raise type(form)(str(form))
         if isinstance(form, Forest) and asked != "linear":
             engine = ForestEngine(job, form, self.split, self._packed)
         elif isinstance(form, Linear) and asked != "forest":
-            engine = LinearEngine(job, form, self.split)
+            kind = SparseLinearEngine if is_sparse_enough(job, self.split) else LinearEngine
+            engine = kind(job, form, self.split)
         else:
             raise Unsupported(f"it is a {type(form).__name__.lower()} model")
-        if fault := disagreement(engine, self.model, given):
-            if isinstance(engine, LinearEngine) and engine.rounds_visibly():
-                raise Unsupported("its terms cancel, so that its own rounding shows")
-            raise EngineFailure(fault)
+        check_engine(engine, self.model, given)
         return engine
 
     def stacked_engine(self, job: Job) -> Engine:
@@ -80,5 +84,15 @@ class Reading:
             if 4 * (sample.row_bytes + table.row_bytes) * table.n_rows > job.memory:
                 return None
         transformed = as_table(split.transform(table.view(slice(0, table.n_rows))))
-        engine = StackedEngine(job, final, transformed, transformed_groups(job.groups, split))
-        return None if disagreement(engine, self.model, table) else engine
+        # A last step that is not known gets no rows but the run's.
+        if final.rowwise and not split_holds(job, self.model, split, final, transformed):
+            return None
+        return StackedEngine(job, final, transformed, transformed_groups(job.groups, split))
+
+
+def _or_reason(function: Callable[..., Found], *arguments: object) -> Found | Unsupported:
+    try:
+        with reading_model():
+            return function(*arguments)
+    except Unsupported as reason:
+        return type(reason)(str(reason))  # Its traceback would keep the callers' arrays alive.

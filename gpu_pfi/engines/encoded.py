@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, beside, namespace, on_gpu, to_host
-from gpu_pfi.data import Rows
+from gpu_pfi.arrays import Array, beside, is_sparse, namespace, on_gpu, to_host
+from gpu_pfi.data import Rows, Table
 from gpu_pfi.devices import Gpu, Workspace
 from gpu_pfi.engines.base import Job
 from gpu_pfi.workers import blocks, do_all
+
+LARGEST_GROWTH = 1 << 28
+"""In bytes. Sparse rows that would grow beyond this are encoded on demand, at a small cost."""
 
 
 class Encoded:
@@ -22,10 +25,14 @@ class Encoded:
         job: Job,
         encode: Callable[[Any], Array],
         row_bytes: int,
+        survey: Callable[[int, Array, Array], None],
         dtype: Any = None,
         store: Callable[[Array, Array], None] | None = None,
     ) -> None:
-        """`row_bytes` is what `encode` needs for a row. With no `store`, floats stay floats."""
+        """`row_bytes` is what `encode` needs for a row. With no `store`, floats stay floats.
+
+        `survey(first row, floats, stored)` is shown every row once, from any thread.
+        """
         self._job, self._encode, self._store = job, encode, store or _copy
         self._workspace = Workspace(job.device)
         table, device = job.table, job.device
@@ -36,7 +43,7 @@ class Encoded:
         most = 1 << (31 if gpu else 28 if table.named else 25)
         room = min(job.memory // (8 * max(self._threads, 4 * gpu)), most)
         self._piece = max(1, room // row_bytes)
-        self._piece_row_bytes = row_bytes
+        self.piece_row_bytes = row_bytes
 
         # Few rows are encoded in one call, which for a frame costs more than the rows do.
         first = slice(0, table.n_rows if table.n_rows <= self._piece else min(self._piece, 16))
@@ -46,30 +53,41 @@ class Encoded:
         size = table.n_rows * self.width * self.dtype.itemsize
         self.whole: Array | None = None
         self.held = 0
-        if not store and _is_same(values, rows) and on_gpu(values) == gpu:
+        is_same = not store and _is_same(values, rows) and on_gpu(values) == gpu
+        if is_same:
             self.whole = table.view(slice(0, table.n_rows))
-            if first.stop < table.n_rows:  # encoding is also what refuses bad values
-                self._each(lambda part: encode(table.view(part)), table.n_rows, self._piece)
-        elif size <= job.memory // 3:
-            whole = self.whole = device.xp.empty((table.n_rows, self.width), self.dtype)
-            self.held = size
-            if first.stop < table.n_rows:
-                self._each(lambda part: self._fill(part, whole[part]), table.n_rows, self._piece)
+        elif size <= job.memory // 3 and (size <= LARGEST_GROWTH or not is_sparse(rows)):
+            self.whole, self.held = device.xp.empty((table.n_rows, self.width), self.dtype), size
+
+        def read(part: slice) -> None:
+            """Every row is read before the run, which is also what refuses bad values."""
+            floats = device.put(values[part] if is_whole else encode(table.view(part)))
+            if self.whole is None:
+                stored = device.xp.empty(floats.shape, self.dtype)
             else:
-                share = max(math.ceil(len(whole) / job.n_jobs), 100_000 // max(self.width, 1))
-                share = len(whole) if gpu else share
-                self._each(
-                    lambda part: self._store(device.put(values[part]), whole[part]),
-                    len(whole),
-                    share,
-                )
+                stored = self.whole[part]
+            if not is_same:
+                self._store(floats, stored)
+            survey(part.start, floats, stored)
+
+        is_whole, share = first.stop == table.n_rows, self._piece
+        if is_whole and not gpu:
+            share = max(math.ceil(table.n_rows / job.n_jobs), 100_000 // max(self.width, 1))
+        do_all(read, blocks(table.n_rows, share), device, self._threads)
+
+    def of(self, table: Table) -> Array:
+        """Other rows with the same columns, encoded."""
+        floats = self._job.device.put(self._encode(table.view(slice(0, table.n_rows))))
+        stored = self._job.device.xp.empty(floats.shape, self.dtype)
+        self._store(floats, stored)
+        return stored
 
     def tile_bytes(self, n_rows: int, n_donors: int) -> int:
         if self.whole is not None:
             return 0
         count = n_rows + n_donors
         kept = count * (self.width * self.dtype.itemsize + 16)
-        return int(kept + min(count, self._piece) * self._piece_row_bytes)
+        return int(kept + min(count, self._piece) * self.piece_row_bytes)
 
     def around(self, rows: slice, donors: Array) -> tuple[Array, int, Array]:
         """An array that holds these rows and their donors, where the rows start in it, and where
@@ -97,9 +115,6 @@ class Encoded:
 
     def _fill(self, rows: Rows, out: Array) -> None:
         self._store(self._job.device.put(self._encode(self._job.table.view(rows))), out)
-
-    def _each(self, work: Callable[[slice], object], n_rows: int, size: int) -> None:
-        do_all(work, blocks(n_rows, size), self._job.device, self._threads)
 
 
 def _copy(values: Array, out: Array) -> None:

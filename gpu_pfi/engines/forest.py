@@ -13,7 +13,9 @@ from gpu_pfi.devices import Device
 from gpu_pfi.donors import Distinct, Donors, Variants
 from gpu_pfi.engines import costs, tracing, walking
 from gpu_pfi.engines.base import Job, Tile, distinct_codes
+from gpu_pfi.engines.covering import UNMIXED, Mixture
 from gpu_pfi.engines.encoded import Encoded
+from gpu_pfi.engines.examples import BinExamples, Examples, joined
 from gpu_pfi.engines.margins import Fill, MarginEngine
 from gpu_pfi.engines.merging import merge_groups
 from gpu_pfi.engines.packing import Packed
@@ -44,7 +46,19 @@ class ForestEngine(MarginEngine):
         self._upload()
         self._missing = device.xp.zeros(len(packed.columns), np.int32)
         store = partial(_find_bins, device, (self._cuts, self._first_cut, self._missing))
-        self.encoded = Encoded(job, *self.encoder(packed.columns), np.int32, store)
+        in_bins = BinExamples(device, self._cuts, self._first_cut)
+
+        def survey(first_row: int, values: Array, bins: Array) -> None:
+            self.extremes.add(first_row, values)
+            in_bins.add(first_row, values, bins)
+
+        self.encoded = Encoded(job, *self.encoder(packed.columns), survey, np.int32, store)
+        self._examples = joined(self.extremes.examples(), in_bins.examples())
+        self._raw_columns = self.sources[packed.columns]
+        self._merged: dict[int, int] = {}
+        """The columns that hold a merged group, each with one of that group's columns of X."""
+        # A few rows for each leaf of an average tree.
+        self.rows_to_check = 4 * len(packed.trees.values) // len(packed.trees.first_channel)
         self.held = self.encoded.held + packed.nbytes + 8 * len(packed.trees.nodes)
         self._merge_groups()
         self._costs = self._row_nanoseconds()
@@ -69,10 +83,25 @@ class ForestEngine(MarginEngine):
             return
         for column, numbers in merged.bins.items():
             bins[:, column], self._missing[column] = numbers, 0
+        for columns in self._columns:
+            if len(columns) > 1:
+                raw = self._merged[int(columns[0])] = int(self._raw_columns[columns].max())
+                if (self._raw_columns[columns] != raw).any():  # Only real combinations have a bin.
+                    self._raw_columns[columns] = UNMIXED
         self._packed, self._columns = merged.packed, [columns[:1] for columns in self._columns]
         self._sizes = np.minimum(self._sizes, 1)
         self.held += merged.packed.nbytes
         self._upload()
+
+    def examples(self) -> Examples:
+        return self._examples._replace(columns=self._raw_columns[self._examples.columns])
+
+    def encode_mixture(self, mixture: Mixture) -> Array:
+        bins, whole = super().encode_mixture(mixture), self.encoded.whole
+        for column, raw in self._merged.items():
+            assert whole is not None
+            bins[:, column] = whole[mixture.origins(raw), column]
+        return bins
 
     @cached_property
     def _n_bins(self) -> HostArray:
@@ -100,11 +129,7 @@ class ForestEngine(MarginEngine):
             times = {name: time for name, time in times.items() if name != "walk"}
         elif self._sizes.max() > 1:
             return "walk"
-        # A model that grows in training should not set off the compiler for a small gain.
-        used = self.job.kernels_used
-        best = min(times, key=lambda name: times[name] * (1 if name in used else 4))
-        used.add(best)
-        return best
+        return min(times, key=times.__getitem__)
 
     def nanoseconds(self, n_predictions: int) -> float:
         return self.job.table.n_rows * min(self._costs.values()) + 2 * n_predictions

@@ -1,16 +1,19 @@
 """The linear engine: a margin moves by `weight * (donor's value - own value)`."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, is_instance, to_host
+from gpu_pfi.arrays import Array, HostArray, is_sparse, to_host
 from gpu_pfi.donors import BASELINE, Variants
 from gpu_pfi.engines.base import Job, spread
+from gpu_pfi.engines.covering import UNMIXED
 from gpu_pfi.engines.encoded import Encoded
+from gpu_pfi.engines.examples import Examples
 from gpu_pfi.engines.margins import Fill, MarginEngine
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import Unsupported, reading_model
 from gpu_pfi.models.forms import Linear
 from gpu_pfi.models.pipelines import Split
 from gpu_pfi.workers import blocks
@@ -20,6 +23,7 @@ from gpu_pfi_kernels.linear import ROWS, Terms, shift_margins
 class LinearEngine(MarginEngine):
     name = "linear"
     good_rows = ROWS
+    is_additive = True
 
     def __init__(self, job: Job, form: Linear, split: Split | None) -> None:
         super().__init__(job, form, split)
@@ -28,11 +32,7 @@ class LinearEngine(MarginEngine):
         """Each feature's columns in the encoded rows, less those of weight 0."""
         self.used = np.flatnonzero([len(columns) for columns in self.columns])
         self._weights = form.weights
-        encode, row_bytes = self.encoder(np.arange(len(form.weights)))
-        few_features = len(form.weights) > 4 * (len(self.used) + 1) * self.n_outputs
-        if few_features and job.table.gpu_index is None:
-            encode, row_bytes = self._summing_encoder(form, encode, row_bytes)
-        self.encoded = Encoded(job, encode, row_bytes)
+        self._read_rows(form)
         self.held = self.encoded.held
 
         self.rounder = 0.0
@@ -46,6 +46,15 @@ class LinearEngine(MarginEngine):
             put(np.concatenate(self.columns), np.int32),
             None,
             0,
+        )
+
+    def _read_rows(self, form: Linear) -> None:
+        encode, row_bytes = self.encoder(np.arange(len(form.weights)))
+        few_features = len(form.weights) > 4 * (len(self.used) + 1) * self.n_outputs
+        if few_features and self.job.table.gpu_index is None:
+            encode, row_bytes = self._summing_encoder(form, encode, row_bytes)
+        self.encoded = Encoded(
+            self.job, encode, row_bytes, lambda first, values, _: self.extremes.add(first, values)
         )
 
     def _summing_encoder(self, form: Linear, encode: Any, row_bytes: int) -> tuple[Any, int]:
@@ -65,35 +74,37 @@ class LinearEngine(MarginEngine):
         starts = np.arange(len(form.weights) + 1) * n_outputs
         pooling = sparse.csr_array((form.weights.ravel(), places.ravel(), starts))
         self._weights = np.tile(np.eye(n_outputs), (len(first), 1))
+        self.sources = np.full(len(self._weights), UNMIXED)
         self.columns = [np.flatnonzero(np.repeat(pools, n_outputs)) for pools in member[first].T]
         transform = self._transform or (lambda rows: rows)
+        encode_all = reading_model()(form.encode)
 
         def summed(rows: Any) -> Array:
             rows = transform(rows)
-            if is_instance(rows, "scipy.sparse", "spmatrix", "sparray"):
-                form.encode(rows, np.empty(0, np.int64))  # for its refusals
+            if is_sparse(rows):
+                encode_all(rows, np.empty(0, np.int64))  # for its refusals
                 return (sparse.csr_array(rows).astype(np.float64) @ pooling).toarray()
-            return form.encode(rows, np.arange(len(form.weights))) @ pooling
+            return encode_all(rows, np.arange(len(form.weights))) @ pooling
 
         return summed, row_bytes
 
+    def _sample(self, n_rows: int) -> Iterator[Any]:
+        """Evenly spaced encoded rows, on the host, in pieces."""
+        sample = spread(self.job.table.n_rows, n_rows)
+        for part in blocks(len(sample), max(1, self.job.memory // (128 * len(self._weights)))):
+            values, _, at = self.encoded.around(slice(0, 0), self.device.put(sample[None, part]))
+            yield to_host(values[at[0]])
+
+    def _largest_sizes(self) -> HostArray:
+        return self.extremes.largest_sizes()
+
+    def _extreme_rows(self) -> Examples:
+        return self.extremes.examples()
+
     def _term_sizes(self) -> HostArray:
         """For a sample of rows, the summed sizes of the terms of their largest margin."""
-        sample, weights, sizes = spread(self.job.table.n_rows, 256), np.abs(self._weights), []
-        for part in blocks(len(sample), max(1, self.job.memory // (128 * len(weights)))):
-            values, _, at = self.encoded.around(slice(0, 0), self.device.put(sample[None, part]))
-            sizes.append((np.abs(to_host(values[at[0]])) @ weights).max(axis=1))
-        return np.concatenate(sizes)
-
-    def _has_term_above(self, limit: float) -> bool:
-        weights = np.abs(self._weights).max(axis=1)
-        for _, values in self.encoded.pieces():
-            # One bound for all columns is far quicker, and nearly always enough.
-            if max(float(values.max()), -float(values.min())) * weights.max() > limit:
-                highest = np.maximum(to_host(values.max(axis=0)), -to_host(values.min(axis=0)))
-                if (highest * weights).max() > limit:
-                    return True
-        return False
+        weights = np.abs(self._weights)
+        return np.concatenate([(abs(rows) @ weights).max(axis=1) for rows in self._sample(256)])
 
     def _choose_rounder(self) -> float:
         sizes = self._term_sizes()
@@ -102,20 +113,26 @@ class LinearEngine(MarginEngine):
             return 0.0
         usual = sizes[len(sizes) // 2]
         # Taking such a term out of a sum would leave its rounding behind.
-        if self._has_term_above(2**26 * usual):
+        if (self._largest_sizes() * abs(self._weights).max(axis=1)).max() > 2**26 * usual:
             raise Unsupported("a few values of X dwarf the others")
         # Sums are exact up to 256 times this, and merely accurate beyond.
         return 1.5 * 2.0 ** (math.ceil(math.log2(min(sizes[-1], 256 * usual))) + 9)
 
-    def rounds_visibly(self) -> bool:
-        """Whether the terms cancel so far that the model's own rounding shows in its margins."""
+    def examples(self) -> Examples:
+        columns, rows, kinds = self._extreme_rows()
+        matters = self._weights.any(axis=1)[columns]
+        return Examples(self.sources[columns[matters]], rows[matters], kinds[matters])
+
+    def terms_cancel(self) -> bool:
         rounding = np.finfo(self.head.dtype).eps * self._term_sizes().max()
-        rows = self.device.put(spread(self.job.table.n_rows, 16))[None]
-        values, _, at = self.encoded.around(slice(0, 0), rows)
-        return bool(rounding > 1e-5 * np.ptp(to_host(values[at[0]]) @ self._weights, axis=0).max())
+        margins = np.concatenate([rows @ self._weights for rows in self._sample(16)])
+        return bool(rounding > 1e-5 * np.ptp(margins, axis=0).max())
 
     def nanoseconds(self, n_predictions: int) -> float:
         return 2 * n_predictions * self.n_outputs
+
+    def pass_nanoseconds(self) -> float:
+        return super().pass_nanoseconds() + self.encoded.width * self.n_outputs
 
     def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
         real = variants.feature != BASELINE

@@ -11,7 +11,10 @@ from gpu_pfi.arrays import Array, HostArray, namespace
 from gpu_pfi.devices import Gpu
 from gpu_pfi.donors import Donors, Variants
 from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile
+from gpu_pfi.engines.covering import Mixture
 from gpu_pfi.engines.encoded import Encoded
+from gpu_pfi.engines.examples import Examples, Extremes
+from gpu_pfi.errors import reading_model
 from gpu_pfi.models import Output
 from gpu_pfi.models.forms import Forest, Head, Linear
 from gpu_pfi.models.pipelines import Split
@@ -26,6 +29,12 @@ class MarginEngine(Engine):
     encoded: Encoded
     most_pairs = 1_000_000_000
 
+    is_additive = False
+    """Whether shuffling two features changes a margin by the sum of their own changes."""
+
+    rows_to_check = 0
+    """How many rows the check needs to reach most parts of the model."""
+
     def __init__(self, job: Job, form: Forest | Linear, split: Split | None) -> None:
         super().__init__(job)
         self.head, self.n_outputs = form.head, len(form.base)
@@ -36,13 +45,28 @@ class MarginEngine(Engine):
         self.batch = max(1, (1 << (30 if self._gpu else 20)) // self.n_outputs)
         self.groups = job.groups if split is None else transformed_groups(job.groups, split)
         """Each feature's columns in what the last step of the model is given."""
+        self.sources = np.arange(len(job.table.names)) if split is None else split.sources
+        """The column of X that each of those is made from."""
+        self.extremes = Extremes(job.device)
         self._transformed_bytes = 24 * len(split.sources) if split and split.transform else 0
 
     def encoder(self, columns: HostArray) -> tuple[Callable[[Any], Array], int]:
         """What encodes raw rows, and the bytes that it needs for each."""
-        transform, encode = self._transform or (lambda rows: rows), self._form.encode
+        transform = self._transform or (lambda rows: rows)
+        encode = reading_model()(self._form.encode)
         row_bytes = self._transformed_bytes + 16 * len(columns)
         return lambda rows: encode(transform(rows), columns), row_bytes
+
+    @abstractmethod
+    def examples(self) -> Examples:
+        """Of the unusual values in the columns of X that the model uses."""
+
+    def encode_mixture(self, mixture: Mixture) -> Array:
+        return self.encoded.of(mixture.of(self.job.table))
+
+    def terms_cancel(self) -> bool:
+        """Whether they cancel so far that the model's own rounding shows in its margins."""
+        return False
 
     def best_tile(self, n_variants: int, donors: Donors) -> Tile:
         good = min(self.good_rows, self.batch)
@@ -67,6 +91,11 @@ class MarginEngine(Engine):
         worth_sharing = self.job.n_jobs > 1 and self.nanoseconds(n_predictions) > 3e6
         return self.job.n_jobs if worth_sharing else 0
 
+    def pass_nanoseconds(self) -> float:
+        if self.encoded.whole is None:  # Every pass encodes the rows and their donors again.
+            return math.inf
+        return self.nanoseconds(0) / self.job.table.n_rows
+
     @abstractmethod
     def nanoseconds(self, n_predictions: int) -> float:
         """A rough time on one core."""
@@ -75,22 +104,19 @@ class MarginEngine(Engine):
     def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill: ...
 
     def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
-        margins = self.margins(variants, sources, exact)
-        return lambda rows, donors: outputs_of(margins(rows, donors), self.head, self.job.outputs)
-
-    def margins(
-        self, variants: Variants, sources: HostArray, exact: bool
-    ) -> Callable[[slice, Array], Array]:
         fill = self.filler(variants, sources, exact)
 
-        def make(rows: slice, donors: Array) -> Array:
-            # The spare variant lets an engine keep its own sums in the same memory.
-            shape = len(variants) + 1, self.n_outputs, rows.stop - rows.start
-            margins = self.workspace.array("margins", shape, self.head.dtype)[:-1]
+        def predict(rows: slice, donors: Array) -> Predictions:
+            margins = self.empty_margins(len(variants), rows.stop - rows.start)
             fill(*self.encoded.around(rows, donors), margins)
-            return margins
+            return outputs_of(margins, self.head, self.job.outputs)
 
-        return make
+        return predict
+
+    def empty_margins(self, n_variants: int, n_rows: int) -> Array:
+        # The spare variant lets an engine keep its own sums in the same memory.
+        shape = n_variants + 1, self.n_outputs, n_rows
+        return self.workspace.array("margins", shape, self.head.dtype)[:-1]
 
 
 def transformed_groups(groups: Any, split: Split) -> list[HostArray]:

@@ -51,12 +51,20 @@ class Evaluation:
             check_columns(adapted, table.names, table.named)
         needs = selection.needs_of(self._metrics.values())
 
+        def whole() -> Any:
+            return self.data.table_for(adapted).view(slice(0, table.n_rows))
+
         def sample() -> Any:
-            with self.data.table_for(adapted).stack(slice(0, 8)).swapped([]) as rows:
+            # A model that is not known may take nothing but all rows.
+            fitting = max(int(self.options.memory_limit or 1 << 28) // (4 * table.row_bytes), 8)
+            n_rows = min(self.options.batch_size or table.n_rows, fitting)
+            with self.data.table_for(adapted).stack(slice(0, n_rows)).swapped([]) as rows:
                 return rows
 
         with holding(table.gpu_index).active():
-            settled = adapted.settle(needs, self.data.labels, sample)
+            adapted = adapted.for_data(whole)
+            with adapted.predicting():
+                settled = adapted.settle(needs, self.data.labels, sample)
         return Reading(settled, table.names)
 
     def bind_metrics(self, model: Model, device: Device) -> list[Scorer]:
@@ -99,7 +107,8 @@ class Evaluation:
                 return exact.run_closed_form(engine, predicted, by_row), engine.name
             if donors and can_sum_at_once(engine, donors, predicted, by_row):
                 return run_summed_at_once(engine, donors, predicted, progress), engine.name
-            given = donors or exact.every_value(engine, data.n_rows)
+            engine.choose_batching(data.n_rows)
+            given = donors or exact.exact_donors(engine, data.n_rows)
             return run(engine, given, predicted, by_row, progress), engine.name
 
         found = {}

@@ -9,6 +9,7 @@ from gpu_pfi.engines.base import Engine, Job
 from gpu_pfi.engines.choice import Reading
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.metrics.base import CallingScorer, Scorer
+from gpu_pfi.models.adapters.traits import may_use_gpu
 from gpu_pfi.prepared import Prepared
 
 SMALL_THINGS = 1 << 16
@@ -42,8 +43,9 @@ def make_job(data: Prepared, scorers: Sequence[Scorer], limit: int, held: int) -
         scorers[0].device,
         max(free, TO_BUILD_AN_ENGINE),
         data.options.n_threads,
+        data.options.n_processes,
+        data.options.batch_size and int(data.options.batch_size),
         owed=max(TO_BUILD_AN_ENGINE - free, 0),
-        kernels_used=data.kernels_used,
     )
 
 
@@ -59,12 +61,21 @@ def fast_engine(reading: Reading, data: Prepared, job: Job, limit: int) -> Engin
 def stacked_engine(reading: Reading, data: Prepared, job: Job, limit: int) -> Engine:
     able = reading.model.gpu == "able"
     placed = _on_device(data, job, limit) if able else for_model(reading, data, job)
-    return reading.stacked_engine(placed)
+    return reading.stacked_engine(_without_processes_on_gpu(reading, placed))
 
 
 def for_model(reading: Reading, data: Prepared, job: Job) -> Job:
     """The job with its table where the model's own code can read it."""
-    return replace(job, table=data.table_for(reading.model))
+    return _without_processes_on_gpu(reading, replace(job, table=data.table_for(reading.model)))
+
+
+def _without_processes_on_gpu(reading: Reading, job: Job) -> Job:
+    """Each process would open a CUDA context, and hold its own copy of the model there."""
+    model = reading.model
+    places = job.table.gpu_index, model.gpu_index, model.ready_on
+    if job.n_processes > 1 and (places != (None,) * 3 or may_use_gpu(model.original)):
+        return replace(job, n_processes=1)
+    return job
 
 
 def _on_device(data: Prepared, job: Job, limit: int) -> Job:

@@ -1,7 +1,6 @@
 """scikit-learn's `permutation_importance`, on this library's engines."""
 
 import copy
-import time
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import cache, partial, wraps
@@ -15,27 +14,27 @@ from sklearn.metrics import check_scoring, get_scorer
 from sklearn.metrics._scorer import _MultimetricScorer, _PassthroughScorer, _Scorer
 from sklearn.utils import Bunch, _safe_indexing, check_array, check_random_state
 from sklearn.utils._param_validation import validate_params
-from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.random import sample_without_replacement
 
 from gpu_pfi.arrays import HostArray
 from gpu_pfi.data import Table, as_table
 from gpu_pfi.devices import Device
 from gpu_pfi.donors import GivenDonors
+from gpu_pfi.engines.calling import Call, Caller, answer_shuffles
+from gpu_pfi.errors import NotFinite, describe
 from gpu_pfi.evaluation import Evaluation
-from gpu_pfi.models.adapters.traits import library_of
+from gpu_pfi.metrics.base import Unsuited
+from gpu_pfi.models.adapters.traits import library_of, may_use_gpu
 from gpu_pfi.models.forms import Forest, Linear
 from gpu_pfi.models.pipelines.wrappers import exact_class
-from gpu_pfi.options import checked_options
+from gpu_pfi.options import checked_options, count_cores
 from gpu_pfi.prepared import prepare
 from gpu_pfi.results import Result
-from gpu_pfi.running.callers import Calls
+from gpu_pfi.targets import Unscorable
+from gpu_pfi.warning import warn_of_fallback
 from gpu_pfi.workers import ONE_BLAS_THREAD
 
 __all__ = ["permutation_importance"]
-
-_WORTH_WORKERS = 0.05
-"""In seconds of calls."""
 
 # The `score` methods that are a named scorer of the estimator's predictions and nothing else.
 _PLAIN_SCORES = {
@@ -97,31 +96,45 @@ def permutation_importance(
     table = as_table(X if repeated is None else X.set_axis(range(X.shape[1]), axis=1))
     score = partial(_score, scorer, estimator, y, sample_weight, repeated)
     groups = list(np.arange(len(table.names))[:, None])
-    calls = Calls(score, table, groups, GivenDonors(donors, Device()))
+    n_workers = effective_n_jobs(n_jobs)
+    if n_jobs is not None and n_jobs < 0:
+        n_workers = min(n_workers, count_cores())
+    caller = Caller(score, table, 1 if n_workers > 1 and may_use_gpu(estimator) else n_workers)
 
     @cache
-    def timed_baseline() -> tuple[Any, float]:
-        """It raises scikit-learn's errors, and is what the engines must agree with."""
-        start = time.perf_counter()
-        return calls.baseline(), time.perf_counter() - start
+    def score_baseline() -> Any:
+        """It raises scikit-learn's own errors, and is what the engines must agree with."""
+        return caller.alone(Call(slice(0, table.n_rows)))
 
-    results, n_workers = None, effective_n_jobs(n_jobs)
-    scorers = _of_predictions(scorer, estimator, y, sample_weight)
-    if scorers and repeated is None:
-        data = table, y, sample_weight, donors
-        results = _on_engines(estimator, data, scorers, n_workers, timed_baseline)
-    baseline, seconds = timed_baseline()
-    several = isinstance(baseline, dict)
-    baselines = baseline if several else {None: baseline}
+    results, failure = None, None
+    try:
+        scorers = _of_predictions(scorer, estimator, y, sample_weight)
+        if scorers and repeated is None:
+            data = table, y, sample_weight, donors
+            results = _on_engines(estimator, data, scorers, n_workers, score_baseline)
+    except (NotFinite, Unscorable, Unsuited):
+        pass  # scikit-learn scores these all the same, if only as NaN.
+    except Warning:
+        raise  # The user has asked for warnings to be errors.
+    except Exception as error:
+        failure = describe(error)
+    several = isinstance(score_baseline(), dict)
+    baselines = score_baseline() if several else {None: score_baseline()}
 
     if results and all(
-        np.isclose(result.baseline, baselines[name], rtol=1e-5, atol=1e-6)
+        np.isclose(result.baseline, baselines[name], rtol=1e-5, atol=1e-6, equal_nan=True)
         for name, result in results.items()
     ):
         found = {name: result.importances for name, result in results.items()}
     else:
-        seconds *= len(groups) * n_repeats
-        scores = _call(calls, n_workers if seconds > _WORTH_WORKERS else 1)
+        shuffles = answer_shuffles(caller, groups, GivenDonors(donors, Device()))
+        scores = [score for some in shuffles for score in some]
+        # An error of the model's or the scorer's own has come again by now, so this one is ours.
+        if failure or results:
+            cause = failure or "their baseline differs from the scorer's"
+            warn_of_fallback(
+                f"The scorer was called on each shuffle, as the engines failed: {cause}"
+            )
         found = {}
         for name, before in baselines.items():
             after = np.array([each[name] for each in scores] if several else scores)
@@ -164,13 +177,6 @@ def _weighted(sample_weight: Any) -> dict[str, Any]:
 def _score(scorer: Any, estimator: Any, y: Any, sample_weight: Any, names: Any, X: Any) -> Any:
     X = X if names is None else X.set_axis(names, axis=1)
     return scorer(estimator, X, copy.copy(y), **_weighted(sample_weight))
-
-
-def _call(calls: Calls, n_workers: int) -> list[Any]:
-    if n_workers == 1:
-        return calls.shuffled(np.arange(len(calls.groups)))
-    parts = Parallel(n_workers)(delayed(calls.shuffled)(part) for part in calls.shares(n_workers))
-    return [score for part in parts for score in part]
 
 
 def _of_predictions(scorer: Any, estimator: Any, y: Any, weights: Any) -> dict[Hashable, Any]:
@@ -228,21 +234,20 @@ def _on_engines(
 ) -> dict[Hashable, Result] | None:
     """Each scorer's result; None where calling the scorers is the way to scikit-learn's."""
     table, y, weights, donors = data
+    options = {"metric": scorers, "sample_weight": weights, "n_jobs": n_jobs}
+    checked = checked_options(options | {"n_repeats": len(donors), "seed": 0})
     try:
-        options = {"metric": scorers, "sample_weight": weights, "n_jobs": n_jobs}
-        checked = checked_options(options | {"n_repeats": len(donors), "seed": 0})
         evaluation = Evaluation(prepare(table, y, checked, donors))
         reading = evaluation.read(estimator)
-        if n_jobs > 1 and not isinstance(reading.form, Forest):
-            # The engines run a metric that is not built in on one thread, and workers on all.
-            bound = evaluation.bind_metrics(reading.model, Device())
-            if not all(each.thread_safe for each in bound):
-                return None
-        # Its errors come first. BLAS threads would spin on for 0.1 s, beside a fast engine's own.
-        with ONE_BLAS_THREAD.held() if isinstance(reading.form, Linear) else nullcontext():
-            score_baseline()
-        return evaluation.evaluate(reading)
-    except Exception:
-        # scikit-learn accepts more, such as one row, negative weights and NaN predictions. An
-        # error of the model or the scorer comes again when they are called.
+        bound = evaluation.bind_metrics(reading.model, Device())
+    except (TypeError, ValueError):
+        return None  # scikit-learn accepts more, such as one row or negative weights.
+    # The engines run a metric that is not built in on one thread, and workers on all.
+    on_one_thread = not all(each.thread_safe for each in bound)
+    if n_jobs > 1 and on_one_thread and not isinstance(reading.form, Forest):
         return None
+    # Score the baseline first, so that bad input raises scikit-learn's own error. BLAS threads
+    # would spin on for 0.1 s afterwards, beside a fast engine's own.
+    with ONE_BLAS_THREAD.held() if isinstance(reading.form, Linear) else nullcontext():
+        score_baseline()
+    return evaluation.evaluate(reading)

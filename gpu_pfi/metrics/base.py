@@ -90,9 +90,6 @@ class Scorer:
                 f'{self.targets.n_targets} columns. Pass labels, not indicators, or use "accuracy".'
             )
 
-    def check_known_classes(self) -> None:
-        """`Targets` has refused any other."""
-
     def choose_positive(self) -> None:
         classes, label = self.targets.classes, self.definition.pos_label
         if label is None:

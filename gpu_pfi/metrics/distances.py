@@ -119,7 +119,6 @@ class LogLoss(MeanDistance):
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self.check_one_target()
-        self.check_known_classes()
         self._truth, self._zeros = targets.truth, self.device.xp.zeros((1, targets.n_rows))
         if output == "logit":
             self.bytes_per_prediction = 24
@@ -169,7 +168,6 @@ class Brier(MeanDistance):
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self.check_one_target()
-        self.check_known_classes()
         self.choose_positive()
         xp = self.device.xp
         scored = range(len(targets.classes)) if self.positive is None else [self.positive]

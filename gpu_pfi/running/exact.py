@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, namespace, to_host
-from gpu_pfi.donors import EveryValue
+from gpu_pfi.arrays import Array, HostArray, namespace, to_host
+from gpu_pfi.devices import Device
+from gpu_pfi.donors import BASELINE, Donors, Draw, EveryValue, Variants
 from gpu_pfi.engines.base import Engine
 from gpu_pfi.engines.linear import LinearEngine
 from gpu_pfi.metrics.base import Scorer
@@ -16,6 +17,55 @@ from gpu_pfi.running.outcome import Outcome, RowOptions
 from gpu_pfi.running.plan import require_memory
 
 FEW_VALUES = 64
+SAY_INDEPENDENT = "If each row is predicted independently, say so by passing batch_size."
+
+
+class EveryShift(Donors):
+    """The same limit from n whole shuffles, in which each row meets each donor once.
+
+    They are the shifts of a random order. Shifts of the rows' own would keep neighbours together.
+    """
+
+    n_repeats = 1
+    exact = True
+
+    def __init__(self, n_rows: int, device: Device) -> None:
+        self.n_rows, self._device = n_rows, device
+        self._order = np.random.default_rng(0).permutation(n_rows)
+        self._place = np.argsort(self._order)
+        self.bytes_per_variant = 16 * n_rows
+
+    def variants(self, features: HostArray) -> Variants:
+        feature = np.append(BASELINE, np.repeat(features, self.n_rows)).astype(np.int32)
+        draw = np.append(0, np.tile(np.arange(self.n_rows), len(features)))
+        return Variants(feature, draw, np.where(feature == BASELINE, 1, 1 / self.n_rows))
+
+    def count(self, features: HostArray) -> int:
+        return 1 + len(features) * self.n_rows
+
+    def n_sources(self, n_variants: int) -> int:
+        return n_variants
+
+    def draw(self, variants: Variants) -> Draw:
+        def donors(rows: slice) -> Array:
+            shifted = (self._place[rows] + variants.draw[:, None]) % self.n_rows
+            return self._device.put(self._order[shifted], np.int64)
+
+        return Draw(np.arange(len(variants), dtype=np.int32), donors)
+
+
+def exact_donors(engine: Engine, n_rows: int) -> Donors:
+    if engine.repeats_rows:
+        return every_value(engine, n_rows)
+    pairs = len(engine.used) * n_rows**2
+    if pairs > engine.most_pairs:
+        faster = "" if engine.job.batch_size else f" {SAY_INDEPENDENT}"
+        raise ValueError(
+            f'n_repeats="exact" would take {pairs:,} predictions, where {engine.most_pairs:,} is '
+            "the most: a model that may look at other rows or the index gets one whole shuffle for "
+            f"each row. Pass a number of repeats, or fewer rows with n_samples.{faster}"
+        )
+    return EveryShift(n_rows, engine.device)
 
 
 def every_value(engine: Engine, n_rows: int) -> EveryValue:

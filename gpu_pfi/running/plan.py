@@ -11,6 +11,12 @@ from gpu_pfi.metrics.rows import RowTally
 from gpu_pfi.workers import blocks
 
 CACHED_SCORES = {"cpu": 1 << 18, "gpu": 1 << 28}
+KEPT_ANYWAY = {"cpu": 1 << 23, "gpu": 1 << 28}
+"""So many predictions or rows' effects are kept at once, however cheap another pass would be."""
+
+SORT_NANOSECONDS, TALLY_NANOSECONDS = 20, 4
+"""Roughly what a ranking metric and an interval cost for each prediction."""
+
 LISTED_BYTES = 160
 """What an engine's tables hold for each variant of a tile."""
 
@@ -41,12 +47,18 @@ def make_plan(
     left = job.memory - job.owed - engine.held
     # Each variant of a sweep has its place in some lists, and its sums with their finishing.
     n_sums = sum(scorer.n_sums for scorer in scorers)
-    listed = (64 + 32 * n_sums) * math.ceil(n_variants / max(len(engine.used), 1))
+    per_feature = math.ceil(n_variants / max(len(engine.used), 1))
+    listed = (64 + 32 * n_sums) * per_feature
     features = max(1, min(left // (8 * listed), len(job.groups)))
     left -= features * listed
+    side = "cpu" if job.device.name == "cpu" else "gpu"
+    anyway = KEPT_ANYWAY[side] / n_rows
     if by_row:
         each = RowTally.BYTES_PER_ROW * n_rows * len(scorers)
-        features = max(1, min(left // (2 * each) - 3, features))
+        worth_keeping = _worth_keeping(engine, TALLY_NANOSECONDS) / per_feature
+        features = int(
+            max(1, min(left // (2 * each) - 3, features, max(worth_keeping, anyway / 2)))
+        )
         left -= (features + 3) * each
 
     tile = engine.best_tile(n_variants, donors)
@@ -59,10 +71,12 @@ def make_plan(
         scoring = (max(scorer.bytes_per_prediction for scorer in whole) + 24 * by_row) * n_rows
         at_once = max(1, left // 4 // scoring)
         scoring_threads = min(threads, at_once)
-        cached = CACHED_SCORES["cpu" if job.device.name == "cpu" else "gpu"] // n_rows
+        cached = CACHED_SCORES[side] // n_rows
         scored = max(1, min(cached, at_once // max(scoring_threads, 1), n_variants))
         left -= scored * scoring * max(scoring_threads, 1)
-        gathered = max(1, min(2 * left // 3 // kept, n_variants))
+        worth_keeping = max(_worth_keeping(engine, SORT_NANOSECONDS), anyway / job.width)
+        worth_keeping = max(worth_keeping, min(donors.n_repeats + 1, 16), scored * scoring_threads)
+        gathered = int(max(1, min(2 * left // 3 // kept, n_variants, worth_keeping)))
         left -= gathered * kept
         tile = Tile(min(tile.variants, gathered), tile.rows)
 
@@ -93,6 +107,11 @@ def make_plan(
             share = (1 + 3 * bool(whole)) * (1 + by_row)
             raise TooLittleMemory(job.memory - left + share * needed())
     return Plan(tile, threads, gathered, scored, scoring_threads, features)
+
+
+def _worth_keeping(engine: Engine, nanoseconds: float) -> float:
+    """The variants, each costing a row so long, beside which a pass's own cost is a tenth."""
+    return 10 * engine.pass_nanoseconds() / nanoseconds
 
 
 class TooLittleMemory(Exception):

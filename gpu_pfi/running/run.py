@@ -1,5 +1,6 @@
 """A whole run: features in batches, each batch in one sweep."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeVar
@@ -13,7 +14,7 @@ from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.metrics.base import RowLosses, Scorer, SumScorer
 from gpu_pfi.metrics.rows import RowEffects, RowTally
 from gpu_pfi.running.outcome import Outcome, RowOptions
-from gpu_pfi.running.plan import make_plan
+from gpu_pfi.running.plan import TooLittleMemory, make_plan
 from gpu_pfi.running.progress import Progress
 from gpu_pfi.running.sweep import Sweep
 from gpu_pfi.workers import blocks
@@ -28,26 +29,35 @@ def run(
     by_row: RowOptions,
     progress: Progress,
 ) -> list[Outcome]:
-    engine.try_all_rows()
     n_variants = donors.count(engine.used)
 
     def attempt() -> list[Outcome]:
         progress.start(n_variants * donors.n_rows)
         return _run(engine, donors, scorers, by_row, n_variants, progress.advance)
 
-    return within_memory(attempt, engine, n_variants * donors.n_rows)
+    return within_memory(attempt, engine, donors.n_rows, n_variants)
 
 
-def within_memory(attempt: Callable[[], Found], engine: Engine, n_predictions: int) -> Found:
-    """When the device or the model runs out of memory, it starts again with half the batch."""
+def within_memory(
+    attempt: Callable[[], Found], engine: Engine, n_rows: int, n_variants: int
+) -> Found:
+    """Start again in blocks if whole rows do not fit, and in smaller ones if those do not."""
     while True:
         try:
             return attempt()
         except Exception as error:
-            batch = min(engine.batch, n_predictions)
-            if not is_out_of_memory(error) or batch < 2 or engine.whole_rows:
+            planned = isinstance(error, TooLittleMemory)
+            if not (planned or is_out_of_memory(error)):
                 raise
-        engine.halve(batch)
+            traceback.clear_frames(error.__traceback__)  # They hold the memory that ran out.
+            batch = min(engine.batch, n_rows if engine.whole_rows else n_rows * n_variants)
+            if engine.whole_rows:
+                if not engine.allow_blocks(n_rows, max(n_rows // 2, 2)):
+                    raise
+            elif planned or batch < 2:
+                raise
+        if not planned:
+            engine.halve(min(batch, 2 * engine.batch))
 
 
 def _run(
@@ -64,7 +74,7 @@ def _run(
         features = engine.used[part]
         variants = donors.variants(features)
         tallies = [RowTally(scorer.targets, features) for scorer in scorers if any(by_row)]
-        with engine.running():
+        with engine.running(plan.threads):
             totals = Sweep(engine, donors, scorers, plan, variants, tallies).run(advance)
         for outcome, total in zip(outcomes, totals, strict=True):
             outcome.record(features, scores_from(outcome.scorer, total, variants, donors.exact))
@@ -103,13 +113,15 @@ def _record_rows(
         return credited / donors.n_repeats
 
     runs, squares = variants.runs()[1:], sums.squares.sum(axis=1).tolist()
+    mean_weight = targets.total_weight / donors.n_rows
     for slot, (feature, at) in enumerate(runs):
         if isinstance(donors, EveryValue):
             # A donor's effect is that of giving its value to all rows, which the sums hold.
             changes = tally.scale * (totals[at] - totals[0]).sum(axis=1) / donors.n_rows
             donated = device.put(changes)[device.put(donors.distinct[feature].positions())]
-            mean_weight = targets.total_weight / donors.n_rows
             effects = RowEffects(sums.received[slot], donated, mean_weight, None)
+        elif donors.exact:
+            effects = RowEffects(sums.received[slot], sums.donated[slot], mean_weight, None)
         else:
             like = at if donors.bytes_per_variant else runs[0][1]  # else all share their donors
             credited = donated_centre(like.start, like.stop)

@@ -86,7 +86,7 @@ def test_data_on_the_device(dtype, engine):
 
 
 def test_threads_with_streams_of_their_own(monkeypatch):
-    monkeypatch.setattr("gpu_pfi.engines.calling.WORTH_THREADS", 0)
+    monkeypatch.setattr("gpu_pfi.engines.stacked.WORTH_THREADS", 0)
     engines.test_every_shape_equals_the_loop(9, 3, 2, "stacked", "cuda")
 
 
@@ -159,3 +159,15 @@ def test_only_scores_leave_the_device_and_no_feature_adds_a_transfer(metric):
 
     metrics.run(*metrics.regression(), "cuda")  # only the first call tries the GPU out
     assert transfers(6) == transfers(2)
+
+
+@pytest.mark.parametrize("n_repeats", [2, "exact"])
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_log_loss_from_logits(width, n_repeats):
+    X = 100 * np.random.default_rng(0).normal(size=(12, width)).astype(np.float32)
+    model, y = gpu_pfi.Predictor(lambda X: X, output="logit"), np.arange(12) % max(width, 2)
+    options = {"metric": "logloss", "seed": 0, "n_repeats": n_repeats, "sample_weight": y + 1}
+    on_gpu = gpu_pfi.permutation_importance(model, cupy.asarray(X), y, device="cuda", **options)
+    on_cpu = gpu_pfi.permutation_importance(model, X, y, device="cpu", **options)
+    assert on_gpu.device == "cuda:0"
+    np.testing.assert_allclose(on_gpu.scores, on_cpu.scores, rtol=1e-6)

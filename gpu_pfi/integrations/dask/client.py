@@ -58,9 +58,8 @@ def evaluate(
     data.observed = partitions.by_moments if adapted.classes is None else partitions.by_label
     scorers = evaluation.bind_metrics(adapted, Device())
 
-    told: Any = {
-        name: getattr(options, name) for name in ("metric", "n_repeats", "pos_label", "engine")
-    }
+    passed_on = "metric", "n_repeats", "pos_label", "engine", "batch_size"
+    told: Any = {name: getattr(options, name) for name in passed_on}
     told["n_jobs"] = options.n_jobs or -1  # each worker counts its own threads
     # The model goes as it was given, since adapters need not pickle.
     tasks.install(Resident(Brief(model, told, data.names, data.groups, data.n_rows, data.observed)))

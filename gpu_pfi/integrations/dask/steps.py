@@ -9,7 +9,7 @@ import numpy as np
 from gpu_pfi.arrays import Array, HostArray, to_host
 from gpu_pfi.devices import Device, Gpu
 from gpu_pfi.donors import Distinct, Donors, EveryValue, GivenDonors
-from gpu_pfi.engines.base import Engine, Predictions
+from gpu_pfi.engines.base import Predictions
 from gpu_pfi.engines.linear import LinearEngine
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.integrations.dask.rows import Block, Parcel, join_like, take, unpack
@@ -47,7 +47,7 @@ class Trial(NamedTuple):
 def try_out(terms: Terms, sample: Block) -> Trial | Unsupported:
     with excerpt(terms, sample) as rows:
         try:
-            engine, device = rows.engine(), rows.device
+            engine, device = rows.engine_for(rows.data.table.n_rows), rows.device
         except Unsupported as refusal:
             return refusal  # an ordinary answer, which the worker should not log as a failure
         gpu = device.index if isinstance(device, Gpu) else None
@@ -76,9 +76,8 @@ class _Keeper(WholeScorer):
         return self.device.xp.zeros(len(predictions))
 
 
-def _sweep(
-    rows: Excerpt, engine: Engine, donors: Donors, features: HostArray
-) -> tuple[Totals, Predictions]:
+def _sweep(rows: Excerpt, donors: Donors, features: HostArray) -> tuple[Totals, Predictions]:
+    engine = rows.engine_for(donors.n_rows)
     summing = {n: s for n, s in enumerate(rows.scorers) if isinstance(s, SumScorer)}
     variants = donors.variants(features)
 
@@ -86,12 +85,12 @@ def _sweep(
         keepers = {s.output: _Keeper(s) for s in rows.scorers if isinstance(s, WholeScorer)}
         scorers = [*summing.values(), *keepers.values()]
         plan = make_plan(engine, donors, scorers, len(variants), False)
-        with engine.running():
+        with engine.running(plan.threads):
             totals = Sweep(engine, donors, scorers, plan, variants).run(lambda done: None)
         kept = {output: rows.device.xp.concatenate(each.kept) for output, each in keepers.items()}
         return dict(zip(summing, totals, strict=False)), kept
 
-    return within_memory(attempt, engine, len(variants) * donors.n_rows)
+    return within_memory(attempt, engine, donors.n_rows, len(variants))
 
 
 def shuffle(
@@ -101,7 +100,7 @@ def shuffle(
     with excerpt(terms, unpack(template, *parcels), [observed]) as rows:
         n_own, device = len(observed.y), rows.device
         given = device.xp.arange(n_own, rows.data.table.n_rows, dtype=np.int64)
-        return _sweep(rows, rows.engine(), GivenDonors(given.reshape(-1, n_own), device), features)
+        return _sweep(rows, GivenDonors(given.reshape(-1, n_own), device), features)
 
 
 def share(made: tuple[Totals, Predictions], variants: slice) -> Predictions:
@@ -182,7 +181,7 @@ def give_values(
     n_own, (examples, histograms) = len(observed.y), values
     X = join_like(template, [parcel[0], examples], np.arange(n_own + examples.shape[0]))
     with excerpt(terms, X, [observed]) as rows:
-        return _sweep(rows, rows.engine(), every_value(histograms, n_own, rows.device), features)[0]
+        return _sweep(rows, every_value(histograms, n_own, rows.device), features)[0]
 
 
 def linear_moments(

@@ -21,6 +21,7 @@ from gpu_pfi.integrations.dask.rows import Block
 from gpu_pfi.integrations.dask.summaries import join_observed
 from gpu_pfi.options import Keywords, checked_options
 from gpu_pfi.prepared import Prepared
+from gpu_pfi.running.exact import SAY_INDEPENDENT
 from gpu_pfi.targets import Observed
 
 
@@ -92,24 +93,35 @@ class Excerpt:
 
     def engine(self) -> Engine:
         """It gets half of the memory. The rest is for rows and predictions in transit."""
-        model, half = self.reading.model, self.limit // 2
+        half = self.limit // 2
         job = placing.make_job(self.data, self.scorers, self.limit, half)
         if self._terms.fast:
             engine = placing.fast_engine(self.reading, self.data, job, half)
             if isinstance(engine, LinearEngine) and self._terms.rounder is not None:
                 engine.rounder = self._terms.rounder
             return engine
-        job = job if model.thread_safe else replace(job, n_jobs=1)  # a worker starts no processes
-        engine = placing.stacked_engine(self.reading, self.data, job, half)
-        engine.try_all_rows()
-        if engine.whole_rows:
-            rows = self.data.table_for(model).stack(slice(0, job.table.n_rows))
+        # A worker starts no processes.
+        return placing.stacked_engine(self.reading, self.data, replace(job, n_processes=1), half)
+
+    def engine_for(self, n_rows: int) -> Engine:
+        """An engine that may predict the first `n_rows` rows apart from the other workers'."""
+        engine, model = self.engine(), self.reading.model
+        engine.choose_batching(n_rows)
+        if not engine.allow_blocks(n_rows, n_rows):
+            rows = self.data.table_for(model).stack(slice(0, n_rows))
             with rows.swapped([]) as X, model.predicting():
-                model.predict(X, job.outputs)  # a model that fails should say why itself
+                model.predict(X, engine.job.outputs)  # a model that fails should say why itself
             raise ValueError(
                 "The model's prediction for a row depends on the rows that come with it, so the "
                 "rows cannot be divided among workers. Make it deterministic and row by row, or "
                 "use gpu_pfi.permutation_importance on one machine."
+            )
+        if self.data.options.exact and not engine.repeats_rows:
+            raise ValueError(
+                'n_repeats="exact" on a cluster gives all rows one value, which is wrong for a '
+                "model that looks at other rows or the index. Pass a number of repeats. "
+                + SAY_INDEPENDENT
+                * (not engine.job.batch_size)
             )
         return engine
 

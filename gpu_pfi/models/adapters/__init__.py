@@ -9,6 +9,7 @@ from gpu_pfi.models.adapters.functions import Function, Predictor
 from gpu_pfi.models.adapters.networks import Network, network_of
 from gpu_pfi.models.adapters.rapids import NVFOREST_CLASSES, CumlEstimator, NvForest
 from gpu_pfi.models.adapters.traits import check_fitted, predicts_as_shipped
+from gpu_pfi.models.adapters.versions import check_versions
 from gpu_pfi.models.adapters.xgboost import XGBoostEstimator, XGBoostModel
 from gpu_pfi.models.base import Model
 
@@ -38,6 +39,7 @@ def adapt(model: Any) -> Model:
 
 
 def _adapt_estimator(model: Any) -> Model:
+    check_versions(model)
     if is_instance(model, "xgboost", "Booster", "XGBModel"):
         direct = predicts_as_shipped(model) and not is_instance(model, "xgboost", "XGBRanker")
         if direct:

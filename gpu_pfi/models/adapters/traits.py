@@ -1,17 +1,29 @@
 """What can be known of an estimator without calling it."""
 
+import inspect
 import json
 import sys
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
+
 from gpu_pfi.arrays import is_instance
 
 _BOOSTING = ("xgboost", "lightgbm", "catboost")
-_PLAIN_DATA = {type(None), bool, int, float, str, dict}
+_PLAIN_DATA = {type(None), bool, int, float, str}
 
-# Their transform solves for all rows together, so a row's result depends on the others.
-_BATCH_SOLVERS = ("NMF", "MiniBatchNMF")
+# Attributes that serve only to fit or score, or hold data, or hold very many of its own trees.
+_NOT_CALLED = {
+    *("cv", "cv_results_", "dtype", "importance_getter", "refit", "score_func", "scorer_"),
+    *("scoring", "param_distributions", "param_grid", "vocabulary_", "_predictors"),
+}
+
+# HistGradientBoosting passes its numeric columns through this one.
+_PLAIN_FUNCTIONS = {("sklearn", "check_array")}
+
+# The first two solve for all rows together, and the third draws random patches.
+_NOT_ROW_BY_ROW = ("NMF", "MiniBatchNMF", "PatchExtractor")
 
 
 def library_of(thing: object) -> str:
@@ -71,15 +83,17 @@ def declared_type(model: Any) -> str | None:
 
 
 def parts_of(model: Any) -> list[Any]:
-    """The model, and the estimators and callables that scikit-learn's objects in it hold."""
+    """The model, and the estimators and callables in it that scikit-learn may call to predict."""
     parts: dict[int, Any] = {id(model): model}
     waiting = list(_held_by(model))
     while waiting:
         held = waiting.pop()
-        if type(held) in _PLAIN_DATA or isinstance(held, type) or id(held) in parts:
+        if type(held) in _PLAIN_DATA or id(held) in parts:
             continue
         if isinstance(held, list | tuple):
             waiting.extend(held)
+        elif isinstance(held, dict):
+            waiting.extend(value for value in held.values() if type(value) not in _PLAIN_DATA)
         elif isinstance(held, partial):
             waiting.append(held.func)
         elif callable(held) or hasattr(held, "fit") or hasattr(held, "predict"):
@@ -92,26 +106,46 @@ def _held_by(part: Any) -> Any:
     module = type(part).__module__
     if not module.startswith("sklearn.") or module.startswith("sklearn.tree."):
         return ()
-    # The trees of a boosted model are many, and are scikit-learn's own.
-    return [held for name, held in getattr(part, "__dict__", {}).items() if name != "_predictors"]
+    return [held for name, held in getattr(part, "__dict__", {}).items() if name not in _NOT_CALLED]
 
 
 def is_plain(part: Any) -> bool:
     """Whether a part is known to predict row by row, with no state and no write to its input."""
-    library = library_of(part)
+    if inspect.isroutine(part) or isinstance(part, type | np.ufunc):
+        # A function is not known by its library: scikit-learn's `scale` looks at all rows.
+        return is_elementwise(part) or (library_of(part), part.__name__) in _PLAIN_FUNCTIONS
+    library = library_of(type(part))
+    settings = getattr(part, "__dict__", {})
     if library in _BOOSTING:
         return predicts_as_shipped(part) and getattr(part, "booster", None) != "gblinear"
-    if library != "sklearn":
-        return False
-    settings = getattr(part, "__dict__", {})
-    return not (
+    return library == "sklearn" and not (
         settings.get("copy") is False
         or settings.get("sample_posterior")
+        or settings.get("kw_args")
         or (
             is_instance(part, "sklearn.dummy", "DummyClassifier")
             and part.strategy in ("stratified", "uniform")
         )
-        or is_instance(part, "sklearn.decomposition", *_BATCH_SOLVERS)
+        or type(part).__name__ in _NOT_ROW_BY_ROW
+    )
+
+
+def is_elementwise(function: Any) -> bool:
+    """Whether it is a compiled ufunc of one array, such as `numpy.log1p`."""
+    return (
+        isinstance(function, np.ufunc)
+        and (function.nin, function.nout, function.signature) == (1, 1, None)
+        and function.types != ["O->O"]  # np.frompyfunc dresses any Python function as a ufunc.
+    )
+
+
+def may_use_gpu(model: Any) -> bool:
+    """For a model that takes host data. A function hides what it holds, so torch is asked too."""
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.cuda.is_initialized()) or any(
+        library_of(part) in ("cuml", "nvforest")
+        or str(getattr(part, "device", "")).startswith(("cuda", "gpu"))
+        for part in parts_of(model)
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpu_pfi.arrays import HostArray
 from gpu_pfi.errors import Unsupported
+from gpu_pfi.models.adapters.traits import is_elementwise
 from gpu_pfi.models.pipelines.wrappers import exact_class, flat_steps, is_passthrough
 
 CONSTANT = -1
@@ -31,6 +32,8 @@ def trace(transformer: Any, columns: Columns) -> Columns:
             try:
                 columns = _trace_step(step, columns)
             except AttributeError as error:
+                if (error.name or "").startswith("_") and hasattr(step, "n_features_in_"):
+                    raise  # A fitted step lacks it, so the library has changed.
                 raise Unsupported("a step is not fitted, or cannot name its columns") from error
     return columns
 
@@ -119,13 +122,7 @@ def _check_weights(step: Any) -> None:
 
 
 def _check_elementwise(step: Any) -> None:
-    function = step.func
-    compiled = (
-        isinstance(function, np.ufunc)
-        and (function.nin, function.nout, function.signature) == (1, 1, None)
-        and function.types != ["O->O"]  # np.frompyfunc dresses any Python function as a ufunc.
-    )
-    if step.kw_args or not (function is None or compiled):
+    if step.kw_args or not (step.func is None or is_elementwise(step.func)):
         raise Unsupported("a function is not known to work value by value")
 
 
