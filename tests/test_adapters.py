@@ -523,7 +523,7 @@ def test_a_model_that_selects_by_name_takes_any_order(make):
     estimator = make().fit(FRAME, VALUES)
     model, other = adapt(estimator), FRAME.assign(e=0.0)[["e", "d", "c", "a b"]]
     check_columns(model, list(other), True)
-    assert_array_equal(predicted(model, "value", other), columns(estimator.predict(FRAME)))
+    assert_array_equal(predicted(model, "value", other), columns(estimator.predict(other)))
     with pytest.raises(ValueError, match=r"lacks \['c'\]"):
         check_columns(model, ["a b", "d"], True)
 

@@ -119,6 +119,15 @@ def test_xgboost_refuses_a_marker_that_its_dmatrix_forgot(way, marker, share, wr
     assert_same(callback.history[3], expected)
 
 
+def test_xgboost_asks_where_training_had_gaps_and_x_shows_none(tmp_path):
+    xgboost, Callback = library("xgboost")
+    marked = X.copy()
+    marked[[5, 6, 350], 0] = 0.37
+    data = forgetful(xgboost, "sliced", tmp_path, marked[:300], Y[:300], missing=0.37)
+    with pytest.raises(ValueError, match="cannot tell which value"):
+        xgboost.train({}, data, 3, callbacks=[Callback(marked[300:], Y[300:], every=3)])
+
+
 def test_xgboost_asks_about_a_customary_marker_that_training_never_met():
     xgboost, Callback = library("xgboost")
     marked, data = with_gaps(-999, 0.01)[1], xgboost.DMatrix(X, Y)

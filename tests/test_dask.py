@@ -133,12 +133,13 @@ def test_ties_hold_between_rows_of_different_scale(client, data):
     check(client, model, X, labels, metric=["auc", "pr_auc"])
 
 
-def test_labels_unknown_to_the_model_count_wherever_they_are(client, data):
+def test_labels_unknown_to_the_model_are_refused_wherever_they_are(client, data):
     X, y, _ = data
     labels = np.digitize(y, [-1, 1])
     model = LogisticRegression().fit(X, labels)
     labels[:20], labels[700], labels[-20:] = 9, 8, 7
-    check(client, model, X, labels, metric=reference.LABEL)
+    with pytest.raises(ValueError, match=r"y holds \[7, 8, 9\]"):
+        check(client, model, X, labels, metric=reference.LABEL)
 
 
 def test_a_function_learns_its_classes_from_all_partitions(client, data):
@@ -199,6 +200,10 @@ def test_frames_whose_partitions_have_their_own_categories(client, data, n_repea
     pipeline = make_pipeline(encoder, Ridge()).fit(whole.drop(columns="target"), y)
     options = OPTIONS | {"metric": "mse", "n_repeats": n_repeats}
     for model in pipeline, lambda X: X["x"] - X["level"].cat.codes:
+        if n_repeats == "exact" and model is not pipeline:
+            with pytest.raises(ValueError, match="batch_size"):
+                permutation_importance(model, spread, "target", client=client, **options)
+            options["batch_size"] = 5000
         found = permutation_importance(model, spread, "target", client=client, **options)
         assert_same(found, gpu_pfi.permutation_importance(model, whole, "target", **options))
 

@@ -294,14 +294,18 @@ def test_columns_of_the_same_name_are_shuffled_apart():
     assert_equal(found, inspection.permutation_importance(OnlyScore(), X, VALUES, random_state=0))
 
 
-def test_workers_get_its_numbers():
+@pytest.mark.xdist_group("processes")
+def test_workers_get_its_numbers(tmp_path):
     model = Ridge().fit(X, VALUES)
     for scoring in ("r2", "explained_variance", mean_error):
         compare(model, X, VALUES, scoring=scoring, n_jobs=2)
-    result = drop_in.permutation_importance(
-        model, X, VALUES, scoring=lambda *_: os.getpid(), n_jobs=2
-    )
-    assert result.importances.all()
+
+    def leaving_a_trace(model, X, y):
+        (tmp_path / str(os.getpid())).touch()
+        return model.score(X, y)
+
+    drop_in.permutation_importance(model, X, VALUES, scoring=leaving_a_trace, n_jobs=2)
+    assert len(os.listdir(tmp_path)) > 1
 
 
 BAD_CALLS = {

@@ -75,7 +75,7 @@ def test_a_booster_refuses_labels_that_are_not_its_class_numbers():
     lightgbm = pytest.importorskip("lightgbm")
     y = np.where(Y > 0, 1, -1)
     booster = lightgbm.train({"objective": "binary", "verbose": -1}, lightgbm.Dataset(X, y), 2)
-    with pytest.raises(ValueError, match="only as the numbers 0 to 1"):
+    with pytest.raises(ValueError, match=r"classes are \[0, 1\]"):
         gpu_pfi.permutation_importance(booster, X, y, metric="accuracy")
 
 

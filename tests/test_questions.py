@@ -233,9 +233,11 @@ def test_plot_permuted_shows_only_an_estimate_of_y(monkeypatch):
     monkeypatch.setattr("gpu_pfi.results.plots.draw_permuted", lambda *drawn, **labels: drawn)
     logarithms, both = cat("Poisson", name="CatBoost"), Ridge().fit(X, np.c_[SIGNAL, TIMES])
     for model, mend in (logarithms, np.exp), (both, lambda values: values[:, 1]):
-        with pytest.raises(ValueError, match=r"plot_permuted.*Predictor\(function, output='value'"):
+        with pytest.raises(ValueError, match=r"plot_permuted.*Predictor\(model, output='value'"):
             gpu_pfi.plot_permuted(model, X, TIMES, 0)
-        mended = gpu_pfi.Predictor(lambda X, m=model, f=mend: f(m.predict(X)), output="value")
+        mended = gpu_pfi.Predictor(
+            model, output="value", forward=lambda m, X, f=mend: f(m.predict(X))
+        )
         _, before, _ = gpu_pfi.plot_permuted(mended, X, TIMES, 0)
         np.testing.assert_allclose(before, mend(model.predict(X)))
 

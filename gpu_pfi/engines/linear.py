@@ -120,7 +120,7 @@ class LinearEngine(MarginEngine):
 
     def examples(self) -> Examples:
         columns, rows, kinds = self._extreme_rows()
-        matters = self._weights.any(axis=1)[columns]
+        matters = np.asarray(self._weights.any(axis=1))[columns]
         return Examples(self.sources[columns[matters]], rows[matters], kinds[matters])
 
     def terms_cancel(self) -> bool:
@@ -132,7 +132,7 @@ class LinearEngine(MarginEngine):
         return 2 * n_predictions * self.n_outputs
 
     def pass_nanoseconds(self) -> float:
-        return super().pass_nanoseconds() + self.encoded.width * self.n_outputs
+        return super().pass_nanoseconds() + len(self._weights) * self.n_outputs
 
     def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
         real = variants.feature != BASELINE

@@ -57,7 +57,7 @@ class _SparseRows:
         self.matrix = self.of(table)
         self.held = 3 * (self.matrix.data.nbytes + self.matrix.indices.nbytes)
         self.width = self.matrix.shape[1]
-        self.piece_row_bytes = ENTRY_BYTES * (self.matrix.nnz // table.n_rows + 1)
+        self.piece_row_bytes = ENTRY_BYTES * (int(self.matrix.nnz) // table.n_rows + 1)
 
     def of(self, table: Table) -> Any:
         return self._encode(table.view(slice(0, table.n_rows)))
@@ -66,7 +66,7 @@ class _SparseRows:
         return self.matrix, rows.start, donors
 
     def tile_bytes(self, n_rows: int, n_donors: int) -> int:
-        return int(2 * n_donors + n_rows) * self.piece_row_bytes
+        return (2 * n_donors + n_rows) * self.piece_row_bytes
 
 
 class SparseLinearEngine(LinearEngine):

@@ -102,9 +102,7 @@ class StackedEngine(Engine):
             self.batching = Batching.CONTROLLED if many else Batching.WHOLE
 
     def allow_blocks(self, n_rows: int, size: int) -> bool:
-        # With no memory for the smallest block either, the error should not wait for a trial.
-        may_try = self.whole_rows and not self.job.owed
-        if may_try and self._passes(blockings_agree, n_rows, min(size, self.batch)):
+        if self.whole_rows and self._passes(blockings_agree, n_rows, min(size, self.batch)):
             self.batching = Batching.BLOCKS
         return not self.whole_rows
 

@@ -1,11 +1,13 @@
 """The steps from a model to its results, which entry points take all at once or one by one."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, Self, Unpack
 
 from gpu_pfi.data.pairing import check_same_order
 from gpu_pfi.devices import Device, holding
 from gpu_pfi.engines.choice import Reading
+from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.evaluation import placing
 from gpu_pfi.evaluation.fallback import allow_stacked, on_fastest
 from gpu_pfi.evaluation.reporting import check_results_fit, make_result
@@ -22,6 +24,9 @@ from gpu_pfi.running.outcome import Outcome, RowOptions
 from gpu_pfi.running.plan import TooLittleMemory
 from gpu_pfi.running.progress import Progress, progress_line
 from gpu_pfi.running.run import run
+
+FEW_ROWS = 8
+"""Enough to see the shape of a model's output, where all rows do not fit in memory."""
 
 
 class Evaluation:
@@ -54,17 +59,24 @@ class Evaluation:
         def whole() -> Any:
             return self.data.table_for(adapted).view(slice(0, table.n_rows))
 
-        def sample() -> Any:
-            # A model that is not known may take nothing but all rows.
-            fitting = max(int(self.options.memory_limit or 1 << 28) // (4 * table.row_bytes), 8)
-            n_rows = min(self.options.batch_size or table.n_rows, fitting)
+        def sample(n_rows: int) -> Any:
             with self.data.table_for(adapted).stack(slice(0, n_rows)).swapped([]) as rows:
                 return rows
 
+        # A model that is not known may take nothing but all rows.
+        fitting = max(int(self.options.memory_limit or 1 << 28) // (4 * table.row_bytes), FEW_ROWS)
         with holding(table.gpu_index).active():
             adapted = adapted.for_data(whole)
+            settle = partial(adapted.settle, needs, self.data.labels)
             with adapted.predicting():
-                settled = adapted.settle(needs, self.data.labels, sample)
+                try:
+                    settled = settle(
+                        partial(sample, min(self.options.batch_size or fitting, fitting))
+                    )
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    settled = settle(partial(sample, FEW_ROWS))
         return Reading(settled, table.names)
 
     def bind_metrics(self, model: Model, device: Device) -> list[Scorer]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray, is_instance
+from gpu_pfi.arrays import HostArray, is_sparse
 from gpu_pfi.data import Table
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.adapters.outputs import without_tensor
@@ -44,8 +44,8 @@ class _Suspects(NamedTuple):
     frequent: HostArray
     """So frequent that training should have met them too."""
 
-    ends: HostArray
-    """The least and the greatest, if the column has no NaN."""
+    commonest: HostArray
+    """All its values, the commonest first; none if the column has NaN."""
 
 
 class _Stored(NamedTuple):
@@ -100,16 +100,20 @@ def _refuse_possible_marker(matrix: Any, table: Table) -> None:
         return
 
     stored = _stored(matrix, sought)
-    for at, (customary, frequent, ends) in enumerate(columns):
+    has_gaps = stored.counts < matrix.num_row()
+    # Training had gaps, and X shows none as NaN or as absent entries: any value may be the marker.
+    unexplained = not is_sparse(table.view(slice(0, 1))) and all(
+        len(each.commonest) for each, gaps in zip(columns, has_gaps, strict=True) if gaps
+    )
+    for at, (customary, frequent, commonest) in enumerate(columns):
         low, high = stored.lowest[at], stored.highest[at]
         possible = customary[(customary < low) | (customary > high)]
-        if stored.counts[at] < matrix.num_row():  # something was missing in training
+        if has_gaps[at]:
             # Within the range, -9 and 99 are everyday values. So are all but 0 if X has NaN too.
-            telling = ~np.isin(abs(customary), (9, 99)) if len(ends) else customary == 0
+            telling = ~np.isin(abs(customary), (9, 99)) if len(commonest) else customary == 0
             within = customary[telling]
-            reach = max(high - low, 0.0)
-            far = ends[((ends < low - reach) | (ends > high + reach)) & (ends == np.trunc(ends))]
-            possible = np.concatenate([frequent, possible, within, far])
+            others = commonest if unexplained else commonest[:0]
+            possible = np.concatenate([frequent, possible, within, others])
         if len(unseen := possible[~np.isin(possible, stored.found)]):
             raise ValueError(
                 "ImportanceCallback cannot tell which value marks missing data: column "
@@ -127,14 +131,16 @@ def _suspects(column: HostArray, share: float) -> _Suspects:
     return _Suspects(
         customary=values[np.isin(values, _CUSTOMARY)],
         frequent=values[(by_chance < _CHANCE) & (counts > 1)],
-        ends=values[[0, -1]] if 0 < counts.sum() == len(column) else values[:0],
+        commonest=values[np.argsort(-counts, kind="stable")]
+        if counts.sum() == len(column)
+        else values[:0],
     )
 
 
 def _numbers(table: Table) -> Iterator[HostArray]:
     """Each column of X as XGBoost compares it with the marker; empty unless it holds numbers."""
     rows = table.on_host().view(slice(0, table.n_rows))
-    if is_instance(rows, "scipy.sparse", "spmatrix", "sparray"):
+    if is_sparse(rows):
         rows = rows.tocsc()
         columns = np.split(rows.data, rows.indptr[1:-1])
     elif library := frame_library(rows):

@@ -51,10 +51,11 @@ def within_memory(
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the memory that ran out.
             batch = min(engine.batch, n_rows if engine.whole_rows else n_rows * n_variants)
-            if engine.whole_rows:
+            # With no memory for the smallest block either, the error should not wait for a trial.
+            if engine.whole_rows and not engine.job.owed:
                 if not engine.allow_blocks(n_rows, max(n_rows // 2, 2)):
                     raise
-            elif planned or batch < 2:
+            elif planned or engine.whole_rows or batch < 2:
                 raise
         if not planned:
             engine.halve(min(batch, 2 * engine.batch))

@@ -16,11 +16,13 @@ from tests import test_engines_models as models
 from tests import test_exact as exact
 from tests import test_metrics as metrics
 from tests import test_permutations as permutations
+from tests import test_sparse_linear as sparse_linear
 from tests.cuda import cupy_double as cupy
 from tests.cuda.test_every_kernel import check_every_kernel
 
 # The kernels' integers are meant to wrap around.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar:RuntimeWarning")
+served = sparse_linear.served
 
 
 def test_the_stand_in_refuses_what_cupy_refuses():
@@ -136,7 +138,6 @@ def test_intervals_equal_those_of_the_cpu(metric, dtype):
 
 @pytest.mark.parametrize("metric", ["mse", "auc", "logloss", "f1"])
 def test_only_scores_leave_the_device_and_no_feature_adds_a_transfer(metric):
-    # More than the sample of rows on which a function is first tried out.
     n_rows, rng = 1100, np.random.default_rng(0)
     y = rng.integers(2, size=n_rows)
 
@@ -148,11 +149,14 @@ def test_only_scores_leave_the_device_and_no_feature_adds_a_transfer(metric):
         {"output": "value"} if metric == "mse" else {"output": "probability", "classes": [0, 1]}
     )
 
+    # Under a metric of labels, only this lets an unknown function's calls be stacked.
+    asked = {"metric": metric, "batch_size": 10**6 if metric == "f1" else None}
+
     def transfers(n_features):
         data = cupy.asarray(rng.normal(size=(n_rows, n_features))), cupy.asarray(y)
         cupy.to_host.clear()
         cupy.to_device.clear()
-        result = metrics.run(gpu_pfi.Predictor(function, **options), *data, "auto", metric=metric)
+        result = metrics.run(gpu_pfi.Predictor(function, **options), *data, "auto", **asked)
         assert (result.engine, result.device) == ("stacked", "cuda:0")
         assert max(cupy.to_host + cupy.to_device) < n_rows
         return len(cupy.to_host), len(cupy.to_device)
@@ -171,3 +175,37 @@ def test_log_loss_from_logits(width, n_repeats):
     on_cpu = gpu_pfi.permutation_importance(model, X, y, device="cpu", **options)
     assert on_gpu.device == "cuda:0"
     np.testing.assert_allclose(on_gpu.scores, on_cpu.scores, rtol=1e-6)
+
+
+@pytest.mark.parametrize("engine", ["linear", "stacked"])
+def test_conditional_shuffles_equal_those_of_the_cpu(engine):
+    X = np.random.default_rng(0).normal(size=(60, 3))
+    X[:, 1] = X[:, 0] + 0.1 * X[:, 1]
+    y = X.sum(axis=1)
+    options = {"conditional": True, "engine": engine, "n_repeats": 2, "seed": 0}
+    cpu, cuda = (
+        gpu_pfi.permutation_importance(Ridge().fit(X, y), X, y, device=each, **options)
+        for each in ("cpu", "cuda")
+    )
+    assert cuda.device == "cuda:0" and cuda.importances_mean[1] < cuda.importances_mean[2] / 10
+    np.testing.assert_allclose(cuda.importances, cpu.importances, atol=1e-9)
+
+
+def test_sparse_rows_of_a_linear_model(served):
+    sparse_linear.test_shuffles_equal_the_loop("logloss", 0, "cuda", served, n_rows=24)
+    sparse_linear.test_exact_equals_brute_force("logloss", "cuda", served)
+
+
+@pytest.mark.parametrize("counts", [True, False], ids=["counts rows", "reads a neighbour"])
+def test_unknown_code_on_device_arrays(counts):
+    X = np.random.default_rng(0).normal(size=(20, 2))
+
+    def function(X):
+        xp = cupy if isinstance(X, cupy.ndarray) else np
+        other = len(X) if counts else xp.concatenate([X[:1, 0], X[:-1, 0]])
+        return X[:, 0] * other + X[:, 1]
+
+    result = engines.run(function, cupy.asarray(X), X[:, 1], "auto")
+    assert result.device == "cuda:0"
+    expected = reference.loop(lambda Z: np.mean((function(Z) - X[:, 1]) ** 2), X)
+    reference.assert_matches(result, expected, 1e-12)
