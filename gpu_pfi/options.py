@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
 
@@ -160,6 +161,7 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
     return replace(given, seed=checked_seed(given.seed), n_repeats=n_repeats)
 
 
+@cache
 def count_cores() -> int:
     import joblib  # unlike os.cpu_count, it minds affinity and container quotas
 

@@ -225,14 +225,24 @@ class _PandasTable(_IndexedTable):
         return BufferStack(buffer.reshape(len(self.names), -1).T, self._gather, wrap)
 
     def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
-        pandas = sys.modules["pandas"]
-        if type(self._frame) is not pandas.DataFrame or sole_dtype(self._dtypes) is None:
+        """Made in one step, as setting the columns one by one takes longer than a small call."""
+        pandas, frame = sys.modules["pandas"], self._frame
+        if type(frame) is not pandas.DataFrame or self._with_mutable_cells:
             return super().mixed(rows, columns, donors)
-        # Setting the columns one by one would take longer than a whole small call.
-        mixed = self._frame.take(rows).to_numpy(copy=True)
-        for position, own in zip(columns.tolist(), donors.T, strict=True):
-            mixed[:, position] = self._array(position)[own]
-        return frame_table(pandas.DataFrame(mixed, columns=self._frame.columns, copy=False))
+        head = frame.iloc[:1]
+        if sole_dtype(self._dtypes) is not None and np.shares_memory(head.values, head.values):
+            values = DenseTable(frame.values).mixed(rows, columns, donors).view(slice(None))
+            return frame_table(pandas.DataFrame(values, columns=frame.columns, copy=False))
+        sources, made = dict(zip(columns.tolist(), donors.T, strict=True)), {}
+        for position, dtype in enumerate(self._dtypes):
+            values = self._array(position)[sources.get(position, rows)]
+            # Without its dtype, a column of objects would be inferred to be text or dates.
+            made[position] = (
+                pandas.Series(values, dtype=dtype) if dtype == np.dtype(object) else values
+            )
+        mixed = pandas.DataFrame(made, copy=False)
+        mixed.columns = frame.columns
+        return frame_table(mixed, self._lone)
 
     def same(self, first: Any, second: Any) -> bool:
         if first.equals(second):

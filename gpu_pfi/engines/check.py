@@ -1,6 +1,7 @@
 """The check, made on every call, that a shortcut gives the model's own predictions."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -95,7 +96,7 @@ def _covering_rows(engine: MarginEngine) -> tuple[Mixture, int]:
     room = max(min((job.memory - engine.held) // (2 * each), ample), 4)
     # A sixteenth of the rows keeps the check small beside the run.
     most = min(max(n_rows // 16, ROWS_FOR_ALL_BINS), MOST_ROWS, 2 * n_rows, room // 2)
-    sizes = max(FEWEST_ROWS, engine.rows_to_check), most
+    sizes = max(FEWEST_ROWS, min(engine.rows_to_check, n_rows // 32)), most
     # Extremes in all columns at once would hide the errors of a sum in its size.
     return cover(examples, columns, n_rows, sizes, fill=not engine.is_additive), room
 
@@ -142,7 +143,10 @@ def _predict(
             rows = mixture.of(table)
             if model.gpu != "as given" and table.gpu_index != model.ready_on:
                 rows = rows.on_host()
-            with rows.stack(slice(0, rows.n_rows)).swapped([]) as X:
+            # A mixed frame is a private copy already, and a second would take as long again.
+            every = slice(0, rows.n_rows)
+            given = nullcontext(rows.view(every)) if rows.indexed else rows.stack(every).swapped([])
+            with given as X:
                 parts.append({k: to_host(v) for k, v in model.predict(X, outputs).items()})
     return {output: np.concatenate([part[output] for part in parts]) for output in outputs}
 

@@ -34,10 +34,11 @@ class Mixture(NamedTuple):
     def take(self, rows: slice | HostArray) -> "Mixture":
         return Mixture(self.rows[rows], self.columns, self.donors[rows])
 
-    def origins(self, column: int) -> HostArray:
-        """The rows of the table that a column's values come from."""
-        at = np.flatnonzero(self.columns == column)
-        return self.donors[:, at[0]] if len(at) else self.rows
+    def origins(self, columns: HostArray) -> HostArray:
+        """(rows, these columns): the row of the table that each value comes from."""
+        at = np.searchsorted(self.columns, columns)
+        at[np.append(self.columns, UNMIXED - 1)[at] != columns] = len(self.columns)
+        return np.column_stack([self.donors, self.rows]).take(at, axis=1)
 
 
 def cover(

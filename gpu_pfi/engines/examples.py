@@ -8,6 +8,7 @@ import numpy as np
 
 from gpu_pfi.arrays import Array, HostArray, to_host
 from gpu_pfi.devices import Device
+from gpu_pfi_kernels.binning import ROWS_AT_ONCE
 from gpu_pfi_kernels.examples import INSIDE, find_bin_examples, find_extremes
 
 MISSING, EXTREME, AT_A_CUT, IN_A_BIN = range(4)
@@ -73,9 +74,10 @@ class BinExamples:
         self._rows = np.full((self._n_bins.sum(), 3), _NO_ROW)
 
     def add(self, first_row: int, values: Array, bins: Array) -> None:
-        found = self._device.xp.full(self._rows.shape, -1, np.int32)
-        self._device.run(find_bin_examples, len(values), values, bins, *self._cuts, found)
-        rows = to_host(found).ravel()
+        found = self._device.xp.full(self._rows.size, -1, np.int32)
+        n_threads = math.ceil(len(bins) / ROWS_AT_ONCE) * bins.shape[1]
+        self._device.run_threads(find_bin_examples, n_threads, values, bins, *self._cuts, found)
+        rows = to_host(found)
         at, known = np.flatnonzero(rows >= 0), self._rows.ravel()
         with self._lock:
             known[at] = np.minimum(known[at], rows[at] + np.int64(first_row))

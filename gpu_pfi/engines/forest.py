@@ -13,7 +13,7 @@ from gpu_pfi.devices import Device
 from gpu_pfi.donors import Distinct, Donors, Variants
 from gpu_pfi.engines import costs, tracing, walking
 from gpu_pfi.engines.base import Job, Tile, distinct_codes
-from gpu_pfi.engines.covering import UNMIXED, Mixture
+from gpu_pfi.engines.covering import UNMIXED
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.examples import BinExamples, Examples, joined
 from gpu_pfi.engines.margins import Fill, MarginEngine
@@ -54,9 +54,7 @@ class ForestEngine(MarginEngine):
 
         self.encoded = Encoded(job, *self.encoder(packed.columns), survey, np.int32, store)
         self._examples = joined(self.extremes.examples(), in_bins.examples())
-        self._raw_columns = self.sources[packed.columns]
-        self._merged: dict[int, int] = {}
-        """The columns that hold a merged group, each with one of that group's columns of X."""
+        self.sources = self.sources[packed.columns]
         # A few rows for each leaf of an average tree.
         self.rows_to_check = 4 * len(packed.trees.values) // len(packed.trees.first_channel)
         self.held = self.encoded.held + packed.nbytes + 8 * len(packed.trees.nodes)
@@ -84,24 +82,15 @@ class ForestEngine(MarginEngine):
         for column, numbers in merged.bins.items():
             bins[:, column], self._missing[column] = numbers, 0
         for columns in self._columns:
-            if len(columns) > 1:
-                raw = self._merged[int(columns[0])] = int(self._raw_columns[columns].max())
-                if (self._raw_columns[columns] != raw).any():  # Only real combinations have a bin.
-                    self._raw_columns[columns] = UNMIXED
+            if len(set(self.sources[columns].tolist())) > 1:  # Only real combinations have a bin.
+                self.sources[columns] = UNMIXED
         self._packed, self._columns = merged.packed, [columns[:1] for columns in self._columns]
         self._sizes = np.minimum(self._sizes, 1)
         self.held += merged.packed.nbytes
         self._upload()
 
     def examples(self) -> Examples:
-        return self._examples._replace(columns=self._raw_columns[self._examples.columns])
-
-    def encode_mixture(self, mixture: Mixture) -> Array:
-        bins, whole = super().encode_mixture(mixture), self.encoded.whole
-        for column, raw in self._merged.items():
-            assert whole is not None
-            bins[:, column] = whole[mixture.origins(raw), column]
-        return bins
+        return self._examples._replace(columns=self.sources[self._examples.columns])
 
     @cached_property
     def _n_bins(self) -> HostArray:

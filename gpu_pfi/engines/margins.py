@@ -46,7 +46,7 @@ class MarginEngine(Engine):
         self.groups = job.groups if split is None else transformed_groups(job.groups, split)
         """Each feature's columns in what the last step of the model is given."""
         self.sources = np.arange(len(job.table.names)) if split is None else split.sources
-        """The column of X that each of those is made from."""
+        """The column of X that each encoded column is made from, or `UNMIXED`."""
         self.extremes = Extremes(job.device)
         self._transformed_bytes = 24 * len(split.sources) if split and split.transform else 0
 
@@ -62,7 +62,11 @@ class MarginEngine(Engine):
         """Of the unusual values in the columns of X that the model uses."""
 
     def encode_mixture(self, mixture: Mixture) -> Array:
-        return self.encoded.of(mixture.of(self.job.table))
+        """From the very numbers that the run will read, where those are kept."""
+        whole, put = self.encoded.whole, self.device.put
+        if whole is None:
+            return self.encoded.of(mixture.of(self.job.table))
+        return put(whole[put(mixture.origins(self.sources)), put(np.arange(whole.shape[1]))])
 
     def terms_cancel(self) -> bool:
         """Whether they cancel so far that the model's own rounding shows in its margins."""

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpu_pfi_kernels.kernel import Array, Team, kernel
+from gpu_pfi_kernels.binning import ROWS_AT_ONCE
+from gpu_pfi_kernels.kernel import Array, Team, all_threads, first_thread, kernel
 
 NEAR = 2.0**-22
 """Two float32 steps: a value this close to a cut shows on which side a library puts its ties."""
@@ -17,34 +18,39 @@ def find_extremes(team: Team, values: Array, extremes: Array, rows: Array) -> No
     lowest, highest = extremes[team.number, 0], extremes[team.number, 1]
     lowest_row, highest_row = rows[team.number, 0], rows[team.number, 1]
     for row in range(team.number, len(values), team.size):
-        own, number = values[row], np.int32(row)
-        # No branch, so that the CPU does several columns at once.
+        own, is_new = values[row], False
+        # Few rows hold a new extreme, and this loop does several columns at once on the CPU.
         for column in range(team.lane, len(own), team.lanes):
-            at = np.uint32(column)
-            value, low, high = own[at], lowest[at], highest[at]
-            low_row, high_row = lowest_row[at], highest_row[at]
-            lowest_row[at] = number if value < low else low_row
-            highest_row[at] = number if -value < high else high_row
-            lowest[at] = value if value < low else low
-            highest[at] = -value if -value < high else high
+            at = np.uint64(column)
+            is_new |= (own[at] < lowest[at]) | (-own[at] < highest[at])
+        for column in range(team.lane, len(own) if is_new else 0, team.lanes):
+            at = np.uint64(column)
+            if own[at] < lowest[at]:
+                lowest[at], lowest_row[at] = own[at], row
+            if -own[at] < highest[at]:
+                highest[at], highest_row[at] = -own[at], row
 
 
-@kernel(lanes=128)
+@kernel()
 def find_bin_examples(
     team: Team, values: Array, bins: Array, cuts: Array, first_cut: Array, examples: Array
 ) -> None:
-    """`examples[bin, place in the bin]` gets any one row that is there. It starts as -1.
+    """`examples[3 * bin + place in the bin]` gets any one row that is there. It starts as -1.
 
     The arrays are those of `find_bins`, and column c's bins start at `first_cut[c] + 2 * c`.
     """
-    for row in range(team.number, len(values), team.size):
-        for column in range(team.lane, values.shape[1], team.lanes):
-            at = np.uint64(column)
-            first, last = first_cut[at], first_cut[np.uint64(column + 1)] - 1
-            value, above = np.float64(values[row, at]), first + bins[row, at]
-            near = NEAR * abs(value) + 1e-30
-            at_lower = abs(cuts[np.uint64(min(max(above - 1, first), last))] - value) <= near
-            at_upper = abs(cuts[np.uint64(min(above, last))] - value) <= near
-            place = np.uint64(max(at_lower * AT_LOWER_CUT, at_upper * AT_UPPER_CUT))
-            if examples[np.uint64(above + 2 * column), place] < 0:
-                examples[np.uint64(above + 2 * column), place] = row
+    n_rows, n_columns = values.shape
+    n_blocks = (n_rows + ROWS_AT_ONCE - 1) // ROWS_AT_ONCE
+    for item in range(first_thread(team), n_blocks * n_columns, all_threads(team)):
+        block, column = item // n_columns, item % n_columns
+        own = cuts[first_cut[column] : first_cut[column + 1]]
+        found, last = examples[3 * (first_cut[column] + 2 * column) :], len(own) - 1
+        for row in range(block * ROWS_AT_ONCE, min((block + 1) * ROWS_AT_ONCE, n_rows)):
+            cell = np.uint64(row), np.uint64(column)
+            value, above = np.float64(values[cell]), np.int64(bins[cell])
+            near, place = NEAR * abs(value) + 1e-30, 3 * above
+            if abs(own[np.uint64(min(above, last))] - value) <= near:
+                place += AT_UPPER_CUT
+            elif abs(own[np.uint64(min(max(above - 1, 0), last))] - value) <= near:
+                place += AT_LOWER_CUT
+            found[np.uint64(place)] = row
