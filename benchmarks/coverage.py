@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 import gpu_pfi
 from benchmarks.populations import CLASSIFICATION, Case, Sample, hard_cases, normal
 from benchmarks.report import Report, make_parser
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
 
 N_SCORED = 3
 

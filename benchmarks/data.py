@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpu_pfi.arrays import Array, HostArray, namespace
+from gpu_pfi.backend.arrays import Array, HostArray, namespace
 
 NOISE = 0.3
 

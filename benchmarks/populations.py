@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
 
 REGRESSION = "mse", "rmse", "r2", "mae"
 CLASSIFICATION = "logloss", "brier", "accuracy", "auc"

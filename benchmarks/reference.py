@@ -11,7 +11,7 @@ from sklearn.metrics import get_scorer
 import gpu_pfi
 from benchmarks.jobs import REPEATS, SEED, Case
 from benchmarks.measure import median_seconds, timed
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
 
 TRIAL_REPEATS = 2
 SLOW_SECONDS = 3

@@ -5,17 +5,17 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray, to_host
+from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.data import Table, as_table, as_vector
+from gpu_pfi.data.features import Columns
 from gpu_pfi.data.pairing import check_same_order
+from gpu_pfi.data.targets import Unscorable, check_labels
 from gpu_pfi.evaluation import Evaluation
-from gpu_pfi.features import Columns
 from gpu_pfi.metrics.selection import automatic, define_all, is_several
 from gpu_pfi.models import Model
 from gpu_pfi.options import Keywords, Options
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.results.comparison import By
-from gpu_pfi.targets import Unscorable, check_labels
 
 # How the names begin of the metrics that are the same for either of two classes.
 _SYMMETRIC = "auc", "roc_auc", "brier", "neg_brier"

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from gpu_pfi.cgroups import cores_within_limits
+from gpu_pfi.backend.cgroups import cores_within_limits
 from gpu_pfi.errors import nearest_names
 
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpu_pfi.arrays import to_host
+from gpu_pfi.backend.arrays import to_host
+from gpu_pfi.backend.devices import Device
 from gpu_pfi.data import Swap
-from gpu_pfi.devices import Device
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.models import Output
 

@@ -16,7 +16,7 @@ for variable in (
     os.environ.setdefault(variable, "1")
 os.environ.setdefault("LOKY_MAX_CPU_COUNT", "2")  # what n_jobs=-1 counts
 
-pytest.register_assert_rewrite("tests.reference")
+pytest.register_assert_rewrite("tests.support.reference")
 
 GPU_DATA = re.compile(r"\b(cupy|cudf|cuda)\b")
 
@@ -24,7 +24,7 @@ GPU_DATA = re.compile(r"\b(cupy|cudf|cuda)\b")
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """A GPU that is present but does not work fails its tests; it does not skip them."""
-    from gpu_pfi.device_choice import count_gpus
+    from gpu_pfi.backend.device_choice import count_gpus
 
     if request.param == "cuda":
         if not count_gpus():

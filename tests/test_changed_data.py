@@ -14,9 +14,9 @@ from scipy import sparse
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import gpu_pfi
+from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.data import checksum as checksums
 from gpu_pfi.data.checksum import checksum
-from gpu_pfi.devices import Gpu
 from gpu_pfi.evaluation import Evaluation
 from tests.cuda import cupy_double
 

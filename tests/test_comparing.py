@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsRegressor
 
 import gpu_pfi
-from tests import reference
+from tests.support import reference
 
 RANDOM = np.random.default_rng(0)
 X = pd.DataFrame(RANDOM.normal(size=(240, 3)), columns=["a", "b", "c"], index=np.arange(240)[::-1])

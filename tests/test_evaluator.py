@@ -15,10 +15,10 @@ from sklearn.ensemble import GradientBoostingRegressor
 from sklearn.linear_model import Ridge
 
 import gpu_pfi
+from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.data import as_table
-from gpu_pfi.devices import Gpu
-from gpu_pfi.donors import Shuffles
-from gpu_pfi.targets import Targets
+from gpu_pfi.data.targets import Targets
+from gpu_pfi.shuffles.donors import Shuffles
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(1000, 4))
@@ -52,7 +52,7 @@ def test_a_changed_model_is_read_again(engine, device):
     ("engine", "threads"), [("linear", 0), ("forest", 0), ("stacked", 0), ("stacked", 1)]
 )
 def test_200_calls_leave_memory_flat(engine, threads, device, monkeypatch):
-    monkeypatch.setattr("gpu_pfi.engines.stacked.WORTH_THREADS", 0 if threads else np.inf)
+    monkeypatch.setattr("gpu_pfi.engines.stacked.engine.WORTH_THREADS", 0 if threads else np.inf)
     evaluator = gpu_pfi.Evaluator(X, Y, engine=engine, device=device, n_repeats=2, n_jobs=1)
     models = [model_at(step, engine) for step in (1, 2)]
 

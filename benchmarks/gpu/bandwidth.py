@@ -7,10 +7,10 @@ import cupy
 
 from benchmarks.gpu.measure import median_seconds
 from benchmarks.gpu.workload import Workload
+from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.data import as_table
-from gpu_pfi.devices import Gpu
+from gpu_pfi.data.targets import Observed, Targets
 from gpu_pfi.metrics.catalogue import BY_NAME
-from gpu_pfi.targets import Observed, Targets
 
 VARIANTS = 1000
 QUEUED = 10

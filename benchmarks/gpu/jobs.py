@@ -14,7 +14,7 @@ from benchmarks.gpu.workload import FEATURES, TREES, Workload, fit_network
 from benchmarks.jobs import REPEATS, SEED
 from benchmarks.reference import relative_error
 from benchmarks.report import goal
-from gpu_pfi.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
 
 OPTIONS: dict[str, Any] = {"n_repeats": REPEATS, "seed": SEED, "device": "cuda", "progress": False}
 NETWORK_ROWS = 10_000

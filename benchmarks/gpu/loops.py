@@ -9,7 +9,7 @@ from typing import Any
 
 import cupy
 
-from gpu_pfi.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
 
 
 def cupy_mse(y: Array) -> Callable[[Array], Array]:

@@ -13,7 +13,7 @@ from benchmarks.gpu.jobs import OPTIONS
 from benchmarks.gpu.measure import median_seconds
 from benchmarks.gpu.workload import FEATURES, TREES, Workload
 from benchmarks.reference import relative_error
-from gpu_pfi.arrays import HostArray, to_host
+from gpu_pfi.backend.arrays import HostArray, to_host
 
 FITTED_ROWS = 10_000
 SIZES = (300, 1_000, 3_000, 10_000, 30_000, 100_000)

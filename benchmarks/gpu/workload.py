@@ -6,7 +6,7 @@ from typing import Any
 import cupy
 
 from benchmarks import data, models
-from gpu_pfi.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
 
 FEATURES = 100
 TREES = 300

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import (
+from gpu_pfi.backend.arrays import (
     Array,
     HostArray,
     at_home,
@@ -21,7 +21,7 @@ from gpu_pfi.arrays import (
     to_host,
 )
 from gpu_pfi.data import as_table
-from gpu_pfi.data.vectors import as_array, is_frame, is_series, without_views
+from gpu_pfi.data.conversion import as_array, is_frame, is_series, without_views
 
 HOST_BLOCK = 1 << 15
 """Cells that are gathered at a time. They stay in the core's cache."""

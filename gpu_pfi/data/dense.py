@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.arrays import (
+from gpu_pfi.backend.arrays import (
     Array,
     HostArray,
     at_home,
@@ -22,8 +22,8 @@ from gpu_pfi.arrays import (
     to_current_gpu,
     to_host,
 )
-from gpu_pfi.data.base import Rows, Stack, Swap, Table
-from gpu_pfi.data.vectors import as_array, tensor_view
+from gpu_pfi.data.conversion import as_array, tensor_view
+from gpu_pfi.data.table import Rows, Stack, Swap, Table
 
 Wrap: TypeAlias = Callable[[Array], Any]
 """Puts a stack's buffer in the user's kind of container."""

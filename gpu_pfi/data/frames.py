@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, beside, is_instance, namespace, sole_dtype
-from gpu_pfi.data.base import Rows, Stack, Swap, Table
+from gpu_pfi.backend.arrays import Array, HostArray, beside, is_instance, namespace, sole_dtype
+from gpu_pfi.data.conversion import series_values, side_by_side, without_views
 from gpu_pfi.data.dense import (
     BufferStack,
     Columns,
@@ -29,7 +29,7 @@ from gpu_pfi.data.dense import (
     same_values,
     value_codes,
 )
-from gpu_pfi.data.vectors import series_values, side_by_side, without_views
+from gpu_pfi.data.table import Rows, Stack, Swap, Table
 
 _TEXT_BYTES = 32  # A guess for a cell of no fixed size.
 _CHEAPER_THAN_A_SERIES = 1 << 14  # Bytes of a frame that pandas copies sooner than it makes one.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.backend.arrays import is_instance
 
 
 def check_same_order(X: Any, values: Any, argument: str) -> None:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, to_host
-from gpu_pfi.data.base import Rows, Stack, Swap, Table
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.data.dense import cell_codes, check_shape, same_values, value_codes
+from gpu_pfi.data.table import Rows, Stack, Swap, Table
 
 
 class _Entries(NamedTuple):

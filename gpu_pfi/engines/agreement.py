@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, namespace
+from gpu_pfi.backend.arrays import Array, namespace
 
 DIGITS_KEPT = 0.55
 """The share of a dtype's digits that must agree. Sums of thousands of terms lose the others."""

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, namespace, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_host
+from gpu_pfi.backend.devices import Device, Workspace
 from gpu_pfi.data import Table
-from gpu_pfi.devices import Device, Workspace
-from gpu_pfi.donors import Distinct, Donors, Variants
 from gpu_pfi.models import Model, Output
+from gpu_pfi.shuffles.donors import Distinct, Donors, Variants
 
 Predictions: TypeAlias = dict[Output, Array]
 """Arrays of shape (variants, outputs, rows) on the device, valid until the thread's next tile."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray, to_host
+from gpu_pfi.backend.arrays import HostArray, to_host
+from gpu_pfi.backend.devices import Workspace
+from gpu_pfi.backend.threads import blocks, one_openmp_thread
 from gpu_pfi.data import Table
-from gpu_pfi.devices import Workspace
-from gpu_pfi.donors import GivenDonors
 from gpu_pfi.engines.agreement import agree
 from gpu_pfi.engines.base import Job, Predictions, spread, with_scores
 from gpu_pfi.engines.covering import Mixture, cover
@@ -18,7 +18,7 @@ from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.forms import Head
 from gpu_pfi.models.pipelines import Split
-from gpu_pfi.workers import blocks, one_openmp_thread
+from gpu_pfi.shuffles.donors import GivenDonors
 
 FEWEST_ROWS = 64
 ROWS_FOR_ALL_BINS = 344

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.data import Table
 from gpu_pfi.engines.base import spread
 from gpu_pfi.engines.examples import MISSING, Examples

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, beside, is_sparse, namespace, on_gpu, to_host
+from gpu_pfi.backend.arrays import Array, beside, is_sparse, namespace, on_gpu, to_host
+from gpu_pfi.backend.devices import Gpu, Workspace
+from gpu_pfi.backend.threads import blocks, do_all
 from gpu_pfi.data import Rows, Table
-from gpu_pfi.devices import Gpu, Workspace
 from gpu_pfi.engines.base import Job
-from gpu_pfi.workers import blocks, do_all
 
 LARGEST_GROWTH = 1 << 28
 """In bytes. Sparse rows that would grow beyond this are encoded on demand, at a small cost."""

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, namespace
-from gpu_pfi.devices import Gpu
-from gpu_pfi.donors import Donors, Variants
+from gpu_pfi.backend.arrays import Array, HostArray, namespace
+from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile
 from gpu_pfi.engines.covering import Mixture
 from gpu_pfi.engines.encoded import Encoded
@@ -18,6 +17,7 @@ from gpu_pfi.errors import reading_model
 from gpu_pfi.models import Output
 from gpu_pfi.models.forms import Forest, Head, Linear
 from gpu_pfi.models.pipelines import Split
+from gpu_pfi.shuffles.donors import Donors, Variants
 
 Fill = Callable[[Array, int, Array, Array], None]
 """`fill(encoded rows, first row, donors, margins)`."""

@@ -4,26 +4,26 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, Self, Unpack
 
+from gpu_pfi.backend.devices import Device, holding
+from gpu_pfi.data.dataset import Prepared, prepare
 from gpu_pfi.data.pairing import check_same_order
-from gpu_pfi.devices import Device, holding
-from gpu_pfi.engines.choice import Reading
+from gpu_pfi.engines.linear.fused import can_sum_at_once, run_summed_at_once
+from gpu_pfi.engines.registry import Reading
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.evaluation import placing
 from gpu_pfi.evaluation.fallback import allow_stacked, on_fastest
 from gpu_pfi.evaluation.reporting import check_results_fit, make_result
+from gpu_pfi.execution import exact
+from gpu_pfi.execution.model_scorers import run_caller
+from gpu_pfi.execution.outcome import Outcome, RowOptions
+from gpu_pfi.execution.progress import Progress, progress_line
+from gpu_pfi.execution.run import run
+from gpu_pfi.execution.tiling import TooLittleMemory
 from gpu_pfi.metrics import selection
 from gpu_pfi.metrics.base import CallingScorer, Scorer
 from gpu_pfi.models import Model, adapt, check_columns
 from gpu_pfi.options import Keywords, checked_options
-from gpu_pfi.prepared import Prepared, prepare
 from gpu_pfi.results import Result
-from gpu_pfi.running import exact
-from gpu_pfi.running.callers import run_caller
-from gpu_pfi.running.linear_errors import can_sum_at_once, run_summed_at_once
-from gpu_pfi.running.outcome import Outcome, RowOptions
-from gpu_pfi.running.plan import TooLittleMemory
-from gpu_pfi.running.progress import Progress, progress_line
-from gpu_pfi.running.run import run
 
 FEW_ROWS = 8
 """Enough to see the shape of a model's output, where all rows do not fit in memory."""

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpu_pfi.device_choice import choose_device
-from gpu_pfi.devices import Device
+from gpu_pfi.backend.device_choice import choose_device
+from gpu_pfi.backend.devices import Device
+from gpu_pfi.data.dataset import Prepared
 from gpu_pfi.engines.base import Engine, Job
-from gpu_pfi.engines.choice import Reading
+from gpu_pfi.engines.registry import Reading
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.metrics.base import CallingScorer, Scorer
 from gpu_pfi.models.adapters.traits import may_use_gpu
-from gpu_pfi.prepared import Prepared
 
 SMALL_THINGS = 1 << 16
 TO_BUILD_AN_ENGINE = 1 << 17

@@ -3,12 +3,12 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
-from gpu_pfi.devices import Device
+from gpu_pfi.backend.devices import Device
+from gpu_pfi.data.dataset import Prepared
+from gpu_pfi.execution.outcome import Outcome
 from gpu_pfi.inference.intervals import confidence_intervals
 from gpu_pfi.metrics.selection import is_several
-from gpu_pfi.prepared import Prepared
 from gpu_pfi.results import Comparison, Result
-from gpu_pfi.running.outcome import Outcome
 
 
 def check_results_fit(data: Prepared, n_metrics: int) -> None:

@@ -8,10 +8,10 @@ own noise twice, so the variance of one pair over the number of repeats is taken
 import math
 from typing import NamedTuple
 
-from gpu_pfi.arrays import Array
+from gpu_pfi.backend.arrays import Array
+from gpu_pfi.data.targets import Targets
+from gpu_pfi.inference.row_effects import RowEffects
 from gpu_pfi.metrics.base import RowLosses
-from gpu_pfi.metrics.rows import RowEffects
-from gpu_pfi.targets import Targets
 
 ROUNDING = 1e-10
 """Changes below this share of the mean loss are what sums in another order leave behind."""

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.inference.influence import Influence, Moments
 from gpu_pfi.inference.sample_size import SampleSize, sample_size
 from gpu_pfi.metrics.base import Scorer
-from gpu_pfi.metrics.distances import Accuracy, Brier
+from gpu_pfi.metrics.losses import Accuracy, Brier
 from gpu_pfi.metrics.ranking import RocArea
 
 FEWEST_ROWS = 8

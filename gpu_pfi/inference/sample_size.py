@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray, to_host
+from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.metrics.base import Scorer
 
 

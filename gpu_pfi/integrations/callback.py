@@ -7,10 +7,10 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.comparing import side_by_side
-from gpu_pfi.devices import Device, Gpu
-from gpu_pfi.engines.choice import Reading
+from gpu_pfi.engines.registry import Reading
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.evaluation.reporting import as_asked
 from gpu_pfi.evaluation.watch import Watch, repeatable

@@ -16,11 +16,13 @@ from sklearn.utils import Bunch, _safe_indexing, check_array, check_random_state
 from sklearn.utils._param_validation import validate_params
 from sklearn.utils.random import sample_without_replacement
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.backend.devices import Device
+from gpu_pfi.backend.threads import ONE_BLAS_THREAD
 from gpu_pfi.data import Table, as_table
-from gpu_pfi.devices import Device
-from gpu_pfi.donors import GivenDonors
-from gpu_pfi.engines.calling import Call, Caller, answer_shuffles
+from gpu_pfi.data.dataset import prepare
+from gpu_pfi.data.targets import Unscorable
+from gpu_pfi.engines.stacked.calling import Call, Caller, answer_shuffles
 from gpu_pfi.errors import NotFinite, describe
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.metrics.base import Unsuited
@@ -28,11 +30,9 @@ from gpu_pfi.models.adapters.traits import library_of, may_use_gpu
 from gpu_pfi.models.forms import Forest, Linear
 from gpu_pfi.models.pipelines.wrappers import exact_class
 from gpu_pfi.options import checked_options, count_cores
-from gpu_pfi.prepared import prepare
 from gpu_pfi.results import Result
-from gpu_pfi.targets import Unscorable
+from gpu_pfi.shuffles.donors import GivenDonors
 from gpu_pfi.warning import warn_of_fallback
-from gpu_pfi.workers import ONE_BLAS_THREAD
 
 __all__ = ["permutation_importance"]
 

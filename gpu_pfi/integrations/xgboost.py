@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any, Unpack
 
-from gpu_pfi.engines.choice import Reading
+from gpu_pfi.engines.registry import Reading
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
 from gpu_pfi.integrations.xgboost_missing import trained_missing

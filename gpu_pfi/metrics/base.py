@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from gpu_pfi.arrays import Array, HostArray
+from gpu_pfi.backend.arrays import Array, HostArray
+from gpu_pfi.data.targets import Targets
 from gpu_pfi.models import Output
-from gpu_pfi.targets import Targets
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gpu_pfi.metrics import confusion, distances, ranking
+from gpu_pfi.metrics import confusion, ranking
+from gpu_pfi.metrics import losses as distances
 from gpu_pfi.metrics.base import Definition
 from gpu_pfi.models import Output
 

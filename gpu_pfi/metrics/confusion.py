@@ -5,10 +5,10 @@ from abc import abstractmethod
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.data.targets import Targets
 from gpu_pfi.metrics.base import Definition, SumScorer
 from gpu_pfi.models import Output
-from gpu_pfi.targets import Targets
 from gpu_pfi_kernels.sums import CHUNK, count_labels
 
 # A class takes part in a macro mean if any row has it or is given it, even a row of weight 0.

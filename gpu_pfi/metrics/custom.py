@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.data.targets import Targets
 from gpu_pfi.metrics.base import CallingScorer, Definition, Scorer, WholeScorer
 from gpu_pfi.models import Output
-from gpu_pfi.targets import Targets
 
 METHODS: dict[str, tuple[Output, ...]] = {
     "predict": ("value", "label"),

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from gpu_pfi.arrays import Array
+from gpu_pfi.backend.arrays import Array
+from gpu_pfi.data.targets import Targets, Unscorable
 from gpu_pfi.metrics.base import Definition, Distances, RowLosses, Unsuited, WholeScorer
 from gpu_pfi.models import Output
-from gpu_pfi.targets import Targets, Unscorable
 from gpu_pfi_kernels.ranking import CHUNK, Sorted, place_rows, sum_areas
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.backend.arrays import is_instance
+from gpu_pfi.data.targets import Targets
 from gpu_pfi.errors import nearest_names
 from gpu_pfi.metrics import catalogue, custom
 from gpu_pfi.metrics.base import Definition, RowLosses, Scorer, SumScorer, Unsuited
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.adapters.scales import refusal
-from gpu_pfi.targets import Targets
 
 # scikit-learn's scorers of one class whose functions take no `pos_label`.
 _OF_SECOND_CLASS = "roc_auc", "positive_likelihood_ratio", "neg_negative_likelihood_ratio"

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
-from gpu_pfi.arrays import Array, HostArray
+from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.models.modes import HeldModules
 
 Output: TypeAlias = Literal["value", "probability", "decision", "logit", "label"]

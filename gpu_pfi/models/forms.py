@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from gpu_pfi.arrays import Array, HostArray
+from gpu_pfi.backend.arrays import Array, HostArray
 
 Encoder: TypeAlias = Callable[[Any, HostArray], Array]
 """`encode(rows, columns)`: the numbers that the model sees in some columns of some rows of X.

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.backend.arrays import is_instance
 
 _Call = tuple[str, dict[str, Any]]
 """An operator's name, and its arguments by name."""

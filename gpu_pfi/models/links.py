@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, namespace
+from gpu_pfi.backend.arrays import Array, namespace
 
 
 def identity(margins: Array) -> Array:

@@ -9,7 +9,7 @@ from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.backend.arrays import is_instance
 
 # Enough for an ensemble in a pipeline behind a decorated method, in a few milliseconds. The search
 # goes breadth first, so these limits cut off only what is far from the model.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.errors import nearest_names
 from gpu_pfi.results import canvas, kinds
 from gpu_pfi.results.display import count, short_names

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.results import display, kinds
 from gpu_pfi.results.kinds import Kind
 

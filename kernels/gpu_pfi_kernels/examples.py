@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpu_pfi_kernels.binning import ROWS_AT_ONCE
+from gpu_pfi_kernels.forest.binning import ROWS_AT_ONCE
 from gpu_pfi_kernels.kernel import Array, Team, all_threads, first_thread, kernel
 
 NEAR = 2.0**-22

@@ -18,7 +18,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from gpu_pfi_kernels.disk_cache import make_safe
-from gpu_pfi_kernels.vectors import prefetch
+from gpu_pfi_kernels.simd import prefetch
 
 Array: TypeAlias = Any
 Integer: TypeAlias = Any
@@ -56,7 +56,7 @@ def portable(function: Function) -> Function:
 
 @cache
 def _source_stamp() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 

@@ -9,16 +9,16 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import gpu_pfi
-from gpu_pfi.devices import Gpu
-from tests import pipeline_cases, reference, tree_cases
-from tests import test_engines as engines
-from tests import test_engines_models as models
-from tests import test_exact as exact
-from tests import test_metrics as metrics
-from tests import test_permutations as permutations
-from tests import test_sparse_linear as sparse_linear
+from gpu_pfi.backend.devices import Gpu
 from tests.cuda import cupy_double as cupy
 from tests.cuda.test_every_kernel import check_every_kernel
+from tests.engines import test_engines as engines
+from tests.engines import test_engines_models as models
+from tests.engines import test_sparse_linear as sparse_linear
+from tests.execution import test_exact as exact
+from tests.metrics import test_metrics as metrics
+from tests.shuffles import test_permutations as permutations
+from tests.support import pipeline_cases, reference, tree_cases
 
 # The kernels' integers are meant to wrap around.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar:RuntimeWarning")
@@ -88,7 +88,7 @@ def test_data_on_the_device(dtype, engine):
 
 
 def test_threads_with_streams_of_their_own(monkeypatch):
-    monkeypatch.setattr("gpu_pfi.engines.stacked.WORTH_THREADS", 0)
+    monkeypatch.setattr("gpu_pfi.engines.stacked.engine.WORTH_THREADS", 0)
     engines.test_every_shape_equals_the_loop(9, 3, 2, "stacked", "cuda")
 
 

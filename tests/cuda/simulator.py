@@ -37,8 +37,8 @@ def complete_the_simulator():
 
 @pytest.fixture(autouse=True, scope="session")
 def simulated_gpu(pytestconfig):
-    from gpu_pfi import device_choice
-    from gpu_pfi.devices import Gpu
+    from gpu_pfi.backend import device_choice
+    from gpu_pfi.backend.devices import Gpu
     from tests.cuda import kernels
 
     complete_the_simulator()

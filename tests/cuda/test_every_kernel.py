@@ -6,11 +6,11 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import Ridge
 
 import gpu_pfi
-from gpu_pfi.device_choice import count_gpus
-from gpu_pfi.devices import Gpu
+from gpu_pfi.backend.device_choice import count_gpus
+from gpu_pfi.backend.devices import Gpu
 from gpu_pfi_kernels.permutations import LARGEST_SHUFFLED
 from tests.cuda import kernels
-from tests.test_engines import preferring
+from tests.engines.test_engines import preferring
 
 
 def check_every_kernel(monkeypatch, n_rows, n_trees):

@@ -6,28 +6,28 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.backend.devices import Device
 from gpu_pfi.data import as_table
-from gpu_pfi.devices import Device
+from gpu_pfi.data.dataset import Prepared
+from gpu_pfi.data.features import resolve_features
+from gpu_pfi.data.targets import Observed
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.evaluation.fallback import on_fastest
 from gpu_pfi.evaluation.reporting import make_result
-from gpu_pfi.features import resolve_features
+from gpu_pfi.execution.outcome import Outcome
+from gpu_pfi.execution.progress import Progress, progress_line
+from gpu_pfi.execution.tiling import TooLittleMemory
 from gpu_pfi.integrations.dask import steps
+from gpu_pfi.integrations.dask.cluster import ClusterRun
 from gpu_pfi.integrations.dask.partitions import Partitions
-from gpu_pfi.integrations.dask.run import ClusterRun
 from gpu_pfi.integrations.dask.tasks import Tasks
 from gpu_pfi.integrations.dask.worker import Brief, Resident, Terms
 from gpu_pfi.metrics.base import Scorer
 from gpu_pfi.metrics.selection import define_all
 from gpu_pfi.options import Keywords, Options, checked_options, require
-from gpu_pfi.prepared import Prepared
 from gpu_pfi.results import Result
-from gpu_pfi.running.outcome import Outcome
-from gpu_pfi.running.plan import TooLittleMemory
-from gpu_pfi.running.progress import Progress, progress_line
-from gpu_pfi.targets import Observed
 
 ON_ONE_MACHINE = "use gpu_pfi.permutation_importance on a sample that fits on one machine"
 

@@ -11,15 +11,15 @@ import numpy as np
 from dask.base import is_dask_collection
 from distributed import Future
 
-from gpu_pfi.arrays import HostArray, to_host
+from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.data import as_vector
+from gpu_pfi.data.dataset import check_enough_rows, sampled_rows, take_out_target
+from gpu_pfi.data.targets import Observed, check_length
 from gpu_pfi.engines.base import spread
 from gpu_pfi.integrations.dask import summaries
-from gpu_pfi.integrations.dask.rows import Block, WithDonors, join, pack, take, unpack
 from gpu_pfi.integrations.dask.tasks import Tasks
+from gpu_pfi.integrations.dask.transfer import Block, WithDonors, join, pack, take, unpack
 from gpu_pfi.options import Options
-from gpu_pfi.prepared import check_enough_rows, sampled_rows, take_out_target
-from gpu_pfi.targets import Observed, check_length
 
 SAMPLED_ROWS = 256
 

@@ -6,24 +6,24 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, to_host
-from gpu_pfi.devices import Device, Gpu
-from gpu_pfi.donors import Distinct, Donors, EveryValue, GivenDonors
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.devices import Device, Gpu
+from gpu_pfi.backend.threads import blocks
+from gpu_pfi.data.targets import Observed
 from gpu_pfi.engines.base import Predictions
-from gpu_pfi.engines.linear import LinearEngine
+from gpu_pfi.engines.linear.engine import LinearEngine
 from gpu_pfi.errors import Unsupported
-from gpu_pfi.integrations.dask.rows import Block, Parcel, join_like, take, unpack
+from gpu_pfi.execution import exact
+from gpu_pfi.execution.accumulate import Sweep
+from gpu_pfi.execution.run import within_memory
+from gpu_pfi.execution.tiling import TooLittleMemory, make_plan
 from gpu_pfi.integrations.dask.summaries import moments
+from gpu_pfi.integrations.dask.transfer import Block, Parcel, join_like, take, unpack
 from gpu_pfi.integrations.dask.worker import Excerpt, Terms, excerpt
 from gpu_pfi.metrics.base import Scorer, SumScorer, WholeScorer
-from gpu_pfi.metrics.distances import SquaredError
+from gpu_pfi.metrics.losses import SquaredError
 from gpu_pfi.models import Output
-from gpu_pfi.running import exact
-from gpu_pfi.running.plan import TooLittleMemory, make_plan
-from gpu_pfi.running.run import within_memory
-from gpu_pfi.running.sweep import Sweep
-from gpu_pfi.targets import Observed
-from gpu_pfi.workers import blocks
+from gpu_pfi.shuffles.donors import Distinct, Donors, EveryValue, GivenDonors
 
 Totals: TypeAlias = dict[int, HostArray]
 """For some metrics, by number: each variant's sums, or its score."""

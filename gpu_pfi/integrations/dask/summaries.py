@@ -7,9 +7,9 @@ summary of several summaries is that of all their rows.
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray
-from gpu_pfi.devices import Device
-from gpu_pfi.targets import Observed, Targets
+from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.backend.devices import Device
+from gpu_pfi.data.targets import Observed, Targets
 
 
 def join_observed(*parts: Observed) -> Observed:

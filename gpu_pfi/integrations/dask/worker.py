@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 from distributed import WorkerPlugin, get_worker
 from distributed.protocol.pickle import dumps
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.data import as_table
-from gpu_pfi.devices import Gpu
+from gpu_pfi.data.dataset import Prepared
+from gpu_pfi.data.targets import Observed
 from gpu_pfi.engines.base import Engine
-from gpu_pfi.engines.choice import Reading
-from gpu_pfi.engines.linear import LinearEngine
+from gpu_pfi.engines.linear.engine import LinearEngine
+from gpu_pfi.engines.registry import Reading
 from gpu_pfi.evaluation import Evaluation, placing
-from gpu_pfi.integrations.dask.rows import Block
+from gpu_pfi.execution.exact import SAY_INDEPENDENT
 from gpu_pfi.integrations.dask.summaries import join_observed
+from gpu_pfi.integrations.dask.transfer import Block
 from gpu_pfi.options import Keywords, checked_options
-from gpu_pfi.prepared import Prepared
-from gpu_pfi.running.exact import SAY_INDEPENDENT
-from gpu_pfi.targets import Observed
 
 
 class Brief(NamedTuple):

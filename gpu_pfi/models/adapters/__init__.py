@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.models.adapters.boosters import CatBoostModel, LightGBMBooster, LightGBMClassifier
 from gpu_pfi.models.adapters.estimators import METHODS, Estimator
 from gpu_pfi.models.adapters.functions import Function, Predictor

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.estimators import Estimator
 from gpu_pfi.models.adapters.functions import Function

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.models.adapters.functions import Predictor
 from gpu_pfi.models.adapters.outputs import listing
 from gpu_pfi.models.base import Model

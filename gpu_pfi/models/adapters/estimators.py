@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, is_instance, on_gpu, to_host
-from gpu_pfi.models.adapters import meaning, scales, traits
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance, on_gpu, to_host
+from gpu_pfi.models.adapters import scales, traits
+from gpu_pfi.models.adapters import task as meaning
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.outputs import (
     as_array,

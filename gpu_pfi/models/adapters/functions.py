@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, namespace, on_gpu, to_host
-from gpu_pfi.models.adapters import meaning
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_host
+from gpu_pfi.models.adapters import task as meaning
 from gpu_pfi.models.adapters.outputs import (
     as_array,
     as_columns,

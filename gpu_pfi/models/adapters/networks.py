@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from gpu_pfi.arrays import Array, HostArray, is_instance, namespace
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance, namespace
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.models.adapters.functions import Function, Returns
 from gpu_pfi.models.adapters.outputs import as_columns, count_rows, is_on_gpu

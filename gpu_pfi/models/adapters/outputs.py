@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, is_instance, namespace, on_gpu, to_current_gpu, to_host
+from gpu_pfi.backend.arrays import (
+    Array,
+    HostArray,
+    is_instance,
+    namespace,
+    on_gpu,
+    to_current_gpu,
+    to_host,
+)
 from gpu_pfi.errors import NoClass
 from gpu_pfi.models import links
 

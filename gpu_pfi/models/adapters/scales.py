@@ -7,7 +7,7 @@ import json
 import re
 from typing import Any
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.models.adapters.traits import declared_type, library_of, xgboost_settings
 
 _XGBOOST = {

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, at_home, is_instance, namespace, on_gpu
+from gpu_pfi.backend.arrays import Array, HostArray, at_home, is_instance, namespace, on_gpu
 from gpu_pfi.models.adapters.outputs import as_array, count_rows
 
 _BLOCK_VALUES = 1 << 20  # A survey's temporary arrays then take a few tens of MiB.

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.backend.arrays import is_instance
 
 _BOOSTING = ("xgboost", "lightgbm", "catboost")
 _PLAIN_DATA = {type(None), bool, int, float, str}

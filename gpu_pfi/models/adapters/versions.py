@@ -3,7 +3,7 @@
 import re
 import sys
 
-from gpu_pfi.arrays import is_instance
+from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.models.adapters.traits import parts_of
 
 OLDEST_XGBOOST = (2, 1)

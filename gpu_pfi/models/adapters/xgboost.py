@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, holds_one_float_array, is_instance, on_gpu
+from gpu_pfi.backend.arrays import Array, holds_one_float_array, is_instance, on_gpu
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.estimators import METHODS, Estimator
 from gpu_pfi.models.adapters.outputs import (

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.errors import Unsupported
-from gpu_pfi.models.pipelines.tracing import Columns, trace
+from gpu_pfi.models.pipelines.ownership import Columns, trace
 from gpu_pfi.models.pipelines.wrappers import flat_steps, is_passthrough
 
 # KBinsDiscretizer changes itself while it transforms, and a user's tokenizer may too.

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, is_instance
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head

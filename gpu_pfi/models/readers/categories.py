@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray
 
 NO_PAIRS = np.empty(0, np.int32), np.empty(0, np.int64)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import (
+from gpu_pfi.backend.arrays import (
     Array,
     HostArray,
     beside,

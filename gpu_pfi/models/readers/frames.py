@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, beside, is_instance
+from gpu_pfi.backend.arrays import Array, HostArray, beside, is_instance
 from gpu_pfi.errors import Unsupported
 
 Names: TypeAlias = Sequence[Hashable] | None

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, beside, namespace
+from gpu_pfi.backend.arrays import Array, HostArray, beside, namespace
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.readers.categories import codes_by_label
 from gpu_pfi.models.readers.encoding import Encoding, as_floats

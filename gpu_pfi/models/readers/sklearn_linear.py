@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array
+from gpu_pfi.backend.arrays import Array
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Head, Linear

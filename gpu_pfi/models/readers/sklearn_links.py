@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpu_pfi.arrays import Array
+from gpu_pfi.backend.arrays import Array
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.readers.identity import exact_name

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.arrays import Array, HostArray, beside, namespace, on_gpu
+from gpu_pfi.backend.arrays import Array, HostArray, beside, namespace, on_gpu
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head

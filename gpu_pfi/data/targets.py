@@ -1,0 +1,173 @@
+"""y and the sample weights, checked and in the form that metrics read."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.backend.arrays import Array, HostArray, beside, namespace, on_gpu, to_host
+from gpu_pfi.backend.devices import Device, Gpu
+from gpu_pfi.data import as_vector
+
+
+class Unscorable(ValueError):
+    """These rows cannot be scored, though other rows of the same data might."""
+
+
+def check_length(values: Array, n_rows: int, argument: str) -> None:
+    if len(values) != n_rows:
+        raise ValueError(
+            f"{argument} has {len(values):,} rows but X has {n_rows:,}. Pass one for each row of X."
+        )
+
+
+def check_labels(labels: HostArray, classes: HostArray) -> None:
+    """A label that the model lacks may be a new class or a wrong encoding, so it is refused."""
+    known = set(classes.tolist())
+    unknown = [label for label in labels.tolist() if label not in known]
+    if not unknown:
+        return
+    detector = (
+        " An outlier detector's are -1 for an outlier and 1 for the rest, so pass "
+        "numpy.where(is_outlier, -1, 1) for one."
+    )
+    raise Unscorable(
+        f"y holds {unknown[:5]}, but the model's classes are {classes.tolist()[:10]}. Encode y as "
+        "it was for fitting. If those labels really are new classes, drop their rows."
+        + detector
+        * (known == {-1, 1})
+    )
+
+
+def is_missing(values: Array) -> Array:
+    if values.dtype.kind == "O":
+        import pandas as pd
+
+        return pd.isna(values)
+    return values != values
+
+
+@dataclass(frozen=True)
+class Observed:
+    """y as the user gave it, with a column for each target, and the weights. On either side."""
+
+    y: Array
+    weights: Array | None
+
+    @classmethod
+    def checked(cls, y: Any, sample_weight: Any, n_rows: int) -> "Observed":
+        return cls.checked_part(y, sample_weight, n_rows).with_some_weight()
+
+    @classmethod
+    def checked_part(cls, y: Any, sample_weight: Any, n_rows: int) -> "Observed":
+        """For some of the rows, which may all have weight 0."""
+        if y is None:
+            raise TypeError("y is None. Pass the targets, or the name of a column of X.")
+        values = as_vector(y, "y")
+        check_length(values, n_rows, "y")
+        values = values.reshape(n_rows, -1)
+        finite = namespace(values).isfinite
+        bad = ~finite(values) if values.dtype.kind == "f" else is_missing(values)
+        if bad.any():
+            rows = np.flatnonzero(to_host(bad.any(axis=1)))
+            raise ValueError(
+                f"y is missing or infinite in {len(rows):,} of its rows, first in row {rows[0]}. "
+                "Drop those rows from X and y."
+            )
+        if sample_weight is None:
+            return cls(values, None)
+        weights = _as_numbers(as_vector(sample_weight, "sample_weight"), "sample_weight")
+        check_length(weights, n_rows, "sample_weight")
+        if weights.size != n_rows:
+            raise ValueError(f"sample_weight has shape {weights.shape}. Pass one weight a row.")
+        if not (namespace(weights).isfinite(weights) & (weights >= 0)).all():
+            raise ValueError(
+                "sample_weight has negative, missing or infinite values. Use 0 or more."
+            )
+        return cls(values, weights.reshape(n_rows))
+
+    def with_some_weight(self) -> "Observed":
+        if self.weights is not None and not self.weights.any():
+            raise Unscorable("sample_weight is 0 in every row. Give some rows a positive weight.")
+        return self
+
+    def take(self, rows: HostArray) -> "Observed":
+        weights = None if self.weights is None else self.weights[beside(rows, self.weights)]
+        if weights is not None and not weights.any():
+            raise Unscorable("sample_weight is 0 in all the rows chosen. Choose more rows.")
+        return Observed(self.y[beside(rows, self.y)], weights)
+
+    @cached_property
+    def _factorised(self) -> tuple[HostArray, Array]:
+        if on_gpu(self.y):
+            labels, codes = namespace(self.y).unique(self.y.ravel(), return_inverse=True)
+            return to_host(labels), codes
+        import pandas as pd
+
+        codes, labels = pd.factorize(self.y.ravel(), sort=True)
+        return np.asarray(labels), codes
+
+    def labels(self) -> HostArray:
+        """The distinct values, sorted."""
+        return self._factorised[0]
+
+    def positions(self, classes: list[Hashable]) -> Array:
+        """int32, shaped like y: the position of each value in `classes`, which holds them all."""
+        labels, codes = self._factorised
+        position = {label: number for number, label in enumerate(classes)}
+        known = np.array([position[label] for label in labels.tolist()], np.int32)
+        return beside(known, codes)[codes].reshape(self.y.shape)
+
+
+def _as_numbers(values: Array, argument: str) -> Array:
+    try:
+        if values.dtype.kind not in "biufO":
+            raise TypeError
+        return values.astype(np.float64, copy=False)
+    except (TypeError, ValueError):
+        first = to_host(values[:1]).ravel().tolist()[0]
+        raise ValueError(f"{argument} must be numbers here, but holds {first!r}.") from None
+
+
+class Targets:
+    """What a model's predictions are scored against, on the device."""
+
+    def __init__(self, observed: Observed, classes: HostArray | None, device: Device) -> None:
+        if on_gpu(observed.y) and device != Gpu(observed.y.device.id):
+            weights = None if observed.weights is None else to_host(observed.weights)
+            observed = Observed(to_host(observed.y), weights)
+        self.observed, self.device = observed, device
+        self.n_rows, self.n_targets = observed.y.shape
+        self.weights = device.put(np.empty(0) if observed.weights is None else observed.weights)
+        """float64; empty for equal weights."""
+        self.total_weight = float(self.weights.sum()) if len(self.weights) else float(self.n_rows)
+
+        self.classes: list[Hashable] = [] if classes is None else classes.tolist()
+        """The model's classes; empty for regression."""
+        if classes is not None:
+            check_labels(observed.labels(), classes)
+
+    @cached_property
+    def truth(self) -> Array:
+        """(targets, rows): float64 values, or int32 positions of classes."""
+        if self.classes:
+            return self.device.put(self.observed.positions(self.classes).T)
+        return self.device.put(_as_numbers(self.observed.y, "y").T)
+
+    @property
+    def nbytes(self) -> int:
+        return int(8 * self.observed.y.size + self.weights.nbytes)
+
+    def mean(self, values: Array) -> Array:
+        """The weighted mean over the last axis, which is the rows."""
+        weighted = values * self.weights if len(self.weights) else values
+        return weighted.sum(axis=-1) / self.total_weight
+
+    @cached_property
+    def class_weights(self) -> HostArray:
+        """The summed weight of each class."""
+        weights = self.weights if len(self.weights) else None
+        n_labels = len(self.classes)
+        return to_host(self.device.xp.bincount(self.truth[0], weights, n_labels)).astype(float)

@@ -1,0 +1,1 @@
+"""Tree ensembles, answered from each row's bins without predicting again."""

@@ -1,0 +1,227 @@
+"""The forest engine: a tree ensemble's answers for shuffled rows, without predicting again."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.devices import Device
+from gpu_pfi.data.dense import joint_codes, value_codes
+from gpu_pfi.engines.base import Job, Tile, distinct_codes
+from gpu_pfi.engines.covering import UNMIXED
+from gpu_pfi.engines.encoded import Encoded
+from gpu_pfi.engines.examples import BinExamples, Examples, joined
+from gpu_pfi.engines.forest import costs, tracing, walking
+from gpu_pfi.engines.forest.merging import merge_groups
+from gpu_pfi.engines.forest.packing import Packed
+from gpu_pfi.engines.forest.stepping import Stepper, program_bytes, stepping_bytes
+from gpu_pfi.engines.margins import Fill, MarginEngine
+from gpu_pfi.models.forms import Forest
+from gpu_pfi.models.pipelines import Split
+from gpu_pfi.shuffles.donors import Distinct, Donors, Variants
+from gpu_pfi_kernels.forest.binning import ROWS_AT_ONCE, count_bins, find_bins
+from gpu_pfi_kernels.forest.margins import SIDE, SQUARE, to_margins, turn_to_margins
+from gpu_pfi_kernels.forest.steps import ROWS
+from gpu_pfi_kernels.forest.trees import Trees
+
+
+class ForestEngine(MarginEngine):
+    name = "forest"
+    good_rows = ROWS
+    most_pairs = 200_000_000
+
+    def __init__(self, job: Job, form: Forest, split: Split | None, packed: Packed) -> None:
+        super().__init__(job, form, split)
+        self._packed, self._divisor, device = packed, float(form.divisor), job.device
+        place = np.full(1 + max(packed.columns[-1], *(g.max(initial=0) for g in self.groups)), -1)
+        place[packed.columns] = np.arange(len(packed.columns))
+        self._columns = [tested[tested >= 0] for tested in (place[g] for g in self.groups)]
+        """Each feature's columns in the bin table."""
+        self._sizes = np.array([len(columns) for columns in self._columns])
+        self.used = np.flatnonzero(self._sizes)
+
+        self._upload()
+        self._missing = device.xp.zeros(len(packed.columns), np.int32)
+        store = partial(_find_bins, device, (self._cuts, self._first_cut, self._missing))
+        in_bins = BinExamples(device, self._cuts, self._first_cut)
+
+        def survey(first_row: int, values: Array, bins: Array) -> None:
+            self.extremes.add(first_row, values)
+            in_bins.add(first_row, values, bins)
+
+        self.encoded = Encoded(job, *self.encoder(packed.columns), survey, np.int32, store)
+        self._examples = joined(self.extremes.examples(), in_bins.examples())
+        self.sources = self.sources[packed.columns]
+        # A few rows for each leaf of an average tree.
+        self.rows_to_check = 4 * len(packed.trees.values) // len(packed.trees.first_channel)
+        self.held = self.encoded.held + packed.nbytes + 8 * len(packed.trees.nodes)
+        self._merge_groups()
+        self._costs = self._row_nanoseconds()
+
+    def _upload(self) -> None:
+        packed, put = self._packed, self.device.put
+        if self.device not in packed.cache:
+            arrays = packed.cuts, packed.first_cut, packed.scales
+            packed.cache[self.device] = Trees(*map(put, packed.trees)), *map(put, arrays)
+        self._trees, self._cuts, self._first_cut, self._scales = packed.cache[self.device]
+
+    def _merge_groups(self) -> None:
+        """Where that makes every feature one column, and `steps` is then the best kernel."""
+        bins, packed = self.encoded.whole, self._packed
+        if self._gpu or bins is None or self._sizes.max() <= 1:
+            return
+        walked = costs.descent_nanoseconds(packed)["walk"]
+        if costs.steps_nanoseconds(packed) > walked:
+            return
+        merged = merge_groups(packed, bins, self._columns, self.job.memory // 8)
+        if merged is None or costs.steps_nanoseconds(merged.packed) > walked:
+            return
+        for column, numbers in merged.bins.items():
+            bins[:, column], self._missing[column] = numbers, 0
+        for columns in self._columns:
+            if len(set(self.sources[columns].tolist())) > 1:  # Only real combinations have a bin.
+                self.sources[columns] = UNMIXED
+        self._packed, self._columns = merged.packed, [columns[:1] for columns in self._columns]
+        self._sizes = np.minimum(self._sizes, 1)
+        self.held += merged.packed.nbytes
+        self._upload()
+
+    def examples(self) -> Examples:
+        return self._examples._replace(columns=self.sources[self._examples.columns])
+
+    @cached_property
+    def _n_bins(self) -> HostArray:
+        """For each column, leaving out the missing bin where it is known to be empty."""
+        ordinary: HostArray = np.diff(self._packed.first_cut) + 1
+        if self.encoded.whole is None:
+            return ordinary + 1
+        return np.asarray(ordinary + to_host(self._missing))
+
+    def _row_nanoseconds(self) -> dict[str, float]:
+        """By each kernel that can serve all single columns."""
+        packed = self._packed
+        times = costs.descent_nanoseconds(packed)
+        if self._gpu:  # lanes that part ways at each split make a walk dear
+            return {**times, "walk": 4 * times["walk"]}
+        size = stepping_bytes(packed, self._n_bins) * self.job.n_jobs + program_bytes(packed)
+        if self._sizes.max() == 1 and size < self.job.memory // 4:
+            times["steps"] = costs.steps_nanoseconds(packed)
+        return times
+
+    def _kernel(self, exact: bool) -> str:
+        """The one for features of a single column. Wider ones can only be walked."""
+        times = self._costs
+        if exact:  # a walk's time grows with the variants, of which there are many
+            times = {name: time for name, time in times.items() if name != "walk"}
+        elif self._sizes.max() > 1:
+            return "walk"
+        return min(times, key=times.__getitem__)
+
+    def nanoseconds(self, n_predictions: int) -> float:
+        return self.job.table.n_rows * min(self._costs.values()) + 2 * n_predictions
+
+    def tile_bytes(self, tile: Tile, donors: Donors) -> int:
+        packed, device, kernel = self._packed, self.device, self._kernel(donors.exact)
+        size = super().tile_bytes(tile, donors) + 4 * tile.variants * tile.rows * packed.n_channels
+        if kernel == "steps":
+            return size + program_bytes(packed) + stepping_bytes(packed, self._n_bins)
+        walked = walking.walking_bytes(packed, self._sizes.max(), tile.variants, device, tile.rows)
+        traced = tracing.tracing_bytes(packed, self._n_bins, device, tile.rows)
+        return size + int(max(walked, traced if kernel == "trace" else 0))
+
+    def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
+        device, workspace, trees, packed = self.device, self.workspace, self._trees, self._packed
+        kernel = self._kernel(exact)
+        # The baseline, feature -1, counts as the single column -1.
+        firsts = np.array([*(c[0] if len(c) else -1 for c in self._columns), -1])
+        single = (np.append(self._sizes, 1)[variants.feature] == 1) & (kernel != "walk")
+        lookups = np.stack([np.arange(len(variants)), firsts[variants.feature], sources], 1)[single]
+        launches: list[Callable[[Any], None]] = []
+        if kernel == "steps":
+            stepper = self._stepper(lookups[lookups[:, 1] >= 0, 1])
+            launches.append(partial(stepper.run, workspace, trees, stepper.program(lookups)))
+        elif kernel == "trace":
+            traced = tracing.plan_layers(packed, self._n_bins, lookups, device)
+            launches += [partial(tracing.run_layer, device, workspace, trees, t) for t in traced]
+        if not single.all():
+            columns = [*self._columns, np.empty(0, np.int64)]
+            bundles = [
+                walking.Bundle(columns[feature], np.arange(at.start, at.stop))
+                for feature, at in variants.runs()
+                if not single[at.start]
+            ]
+            walked = walking.plan_layers(packed, bundles, sources, device)
+            launches += [partial(walking.run_layer, device, workspace, trees, w) for w in walked]
+
+        def fill(bins: Array, first_row: int, donors: Array, margins: Array) -> None:
+            n_variants, _, n_rows = margins.shape
+            shape = n_variants, packed.n_channels, n_rows
+            if kernel != "steps":
+                sums = workspace.array("sums", shape[::-1], np.int32)
+            elif self.n_outputs == 1 and 4 * packed.n_channels == margins.itemsize:
+                # Each variant's margins go over the sums just read, which spares the cache.
+                sums = workspace.array("margins", (n_variants + 1, *shape[1:]), np.int32)[1:]
+            else:
+                sums = workspace.array("sums", shape, np.int32)
+            for launch in launches:
+                launch((bins, first_row, donors, sums))
+            arguments = sums, self._scales, self._divisor, margins
+            if kernel == "steps":
+                device.run(to_margins, n_variants, *arguments)
+            else:
+                n_squares = math.ceil(n_variants / SIDE) * math.ceil(n_rows / SIDE)
+                shared = SQUARE * packed.n_channels // self.n_outputs
+                device.run(turn_to_margins, n_squares, *arguments, shared=shared)
+
+        return fill
+
+    def _stepper(self, columns: HostArray) -> Stepper:
+        """For just these columns, as the kernel clears only the tables that it looks up."""
+        n_bins = np.zeros_like(self._n_bins)
+        n_bins[columns] = self._n_bins[columns]
+        key, cache = n_bins.tobytes(), self._packed.cache
+        kept = cache.get("stepper")  # read once: another thread may put its own there
+        if kept is None or kept[0] != key:  # only the last, as a program can be large
+            kept = cache["stepper"] = key, Stepper(self._packed, n_bins)
+        stepper: Stepper = kept[1]
+        return stepper
+
+    def few_values(self, feature: int) -> bool:
+        return len(self._columns[feature]) == 1
+
+    def distinct(self, feature: int) -> Distinct:
+        columns, whole = self._columns[feature].tolist(), self.encoded.whole
+        if len(columns) > 1:
+            if whole is None:
+                return super().distinct(feature)
+            return distinct_codes(lambda: joint_codes(value_codes(whole[:, c]) for c in columns))
+        column, first_cut = columns[0], self._packed.first_cut
+        own = slice(first_cut[column] + 2 * column, first_cut[column + 1] + 2 * column + 2)
+        counts, examples = (array[own] for array in self._histograms)
+        occupied = counts > 0
+
+        def positions() -> Array:
+            bins = [bins[:, column].copy() for _, bins in self.encoded.pieces()]
+            return self.device.put(np.cumsum(occupied) - 1)[self.device.xp.concatenate(bins)]
+
+        return Distinct(examples[occupied], counts[occupied], positions)
+
+    @cached_property
+    def _histograms(self) -> tuple[HostArray, HostArray]:
+        packed = self._packed
+        counts, examples = self.device.xp.zeros(
+            (2, len(packed.cuts) + 2 * len(packed.columns)), "i8"
+        )
+        for rows, bins in self.encoded.pieces():
+            n_threads = math.ceil(len(bins) / ROWS_AT_ONCE) * bins.shape[1]
+            arguments = bins, rows.start, self._first_cut, counts, examples
+            self.device.run_threads(count_bins, n_threads, *arguments)
+        return to_host(counts), to_host(examples)
+
+
+def _find_bins(device: Device, columns: tuple[Array, ...], values: Array, bins: Array) -> None:
+    n_threads = math.ceil(len(bins) / ROWS_AT_ONCE) * bins.shape[1]
+    device.run_threads(find_bins, n_threads, values, *columns, bins)

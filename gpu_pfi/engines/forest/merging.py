@@ -1,0 +1,83 @@
+"""Makes one category column of a group of columns with few combinations, such as a one-hot set.
+
+Only single columns have step functions, and those are several times sooner than a walk.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.engines.forest.packing import Packed
+from gpu_pfi_kernels.forest.combinations import find_combinations
+from gpu_pfi_kernels.forest.trees import COLUMN, LOW, SPAN, as_words
+
+MOST_COMBINATIONS = 1024
+
+
+class Merged(NamedTuple):
+    packed: Packed
+
+    bins: dict[int, HostArray]
+    """The new bins of each group's first column. No node tests its other columns."""
+
+
+def merge_groups(
+    packed: Packed, bins: HostArray, features: Sequence[HostArray], memory: int
+) -> Merged | None:
+    """None unless all groups merge within `memory` bytes. `bins` holds all rows, on the host."""
+    groups = [columns for columns in features if len(columns) > 1]
+    uses = np.bincount(np.concatenate(features))
+    if any((uses[columns] > 1).any() for columns in groups):
+        return None
+    memory -= 2 * packed.nbytes + 2 * len(bins) * (len(groups) + 5)
+    nodes, sets, n_sets = packed.nodes.copy(), [packed.trees.sets], len(packed.trees.sets)
+    n_cuts, merged_bins = np.diff(packed.first_cut), {}
+    for columns in groups:
+        place = np.full(bins.shape[1] + 1, -1)  # the last is for leaves
+        place[columns] = np.arange(len(columns))
+        testing = np.flatnonzero(place[packed.nodes[:, COLUMN]] >= 0)
+        affordable = (min(memory, 2**31) - 2 * n_sets) // (24 * len(testing) + 16 * len(columns))
+        found = _combinations(bins, columns, min(affordable - 2, MOST_COMBINATIONS))
+        if found is None:
+            return None
+        combinations, merged_bins[int(columns[0])] = found
+        # As for any column: at least two bins, and one for missing values, which stays empty.
+        n_bins = max(len(combinations), 2) + 1
+        tested = combinations[np.minimum(np.arange(n_bins), len(combinations) - 1)].T
+        sets.append(_sides(packed, testing, tested[place[nodes[testing, COLUMN]]]).ravel())
+        nodes[testing, LOW] = n_sets + n_bins * np.arange(len(testing))
+        nodes[testing, COLUMN], nodes[testing, SPAN] = columns[0], -1
+        n_sets += len(sets[-1])
+        n_cuts[columns[0]] = n_bins - 2
+    trees = packed.trees._replace(nodes=as_words(nodes), sets=np.concatenate(sets))
+    first_cut = np.append(0, np.cumsum(n_cuts))
+    cuts = np.zeros(first_cut[-1])  # only counted, as the rows are in their bins already
+    merged = replace(packed, trees=trees, nodes=nodes, cuts=cuts, first_cut=first_cut, cache={})
+    return Merged(merged, merged_bins)
+
+
+def _combinations(
+    bins: HostArray, columns: HostArray, most: int
+) -> tuple[HostArray, HostArray] | None:
+    """The columns' distinct rows in order, so that a split parts few neighbours; and each row's."""
+    examples, numbers = np.empty(max(most, 0), np.int64), np.empty(len(bins), np.int16)
+    table = np.full(4 * MOST_COMBINATIONS, -1, np.int16)
+    count = find_combinations(bins, columns.astype(np.uint32), table, examples, numbers)
+    if count < 0:
+        return None
+    combinations = bins[examples[:count, None], columns]
+    # As strings of bytes, since `lexsort` takes kilobytes for each column.
+    order = np.argsort(combinations.astype(">u4", "C").view(f"S{4 * len(columns)}")[:, 0])
+    return combinations[order], np.argsort(order).astype(np.int16)[numbers]
+
+
+def _sides(packed: Packed, testing: HostArray, bins: HostArray) -> HostArray:
+    """For each of these nodes and each bin in its row of `bins`, 1 if that goes right."""
+    low, span = packed.nodes[testing, LOW, None], packed.nodes[testing, SPAN, None]
+    right = (bins >= low) & (bins < low + span)
+    by_set = span[:, 0] < 0
+    right[by_set] = packed.trees.sets[low[by_set] + bins[by_set]]
+    return np.asarray(right.view(np.uint8))

@@ -1,0 +1,1 @@
+"""Linear models, whose margin moves by `weight * (donor's value - own value)`."""

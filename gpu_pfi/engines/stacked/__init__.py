@@ -1,0 +1,1 @@
+"""Any model, called on shuffled rows."""

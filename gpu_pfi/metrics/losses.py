@@ -1,0 +1,204 @@
+"""Metrics made from the weighted mean of a loss for each row."""
+
+import math
+
+import numpy as np
+
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.data.targets import Targets
+from gpu_pfi.metrics.base import Definition, Distances, RowLosses, Slopes, SumScorer, Unsuited
+from gpu_pfi.models import Output
+from gpu_pfi_kernels.sums import CHUNK, TOGETHER, sum_distances
+
+# Adapters pass an infinite logit on as a huge one, which lifts a mean over any rows above this.
+_INFINITE_LOSS = 1e20
+
+
+class MeanDistance(SumScorer, RowLosses):
+    """A subclass says what the distances are, and may turn their means into something else."""
+
+    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
+        super().__init__(definition, targets, output)
+        width = max(len(targets.classes), targets.n_targets)
+        self.n_sums = width
+        self.bytes_per_variant = 8 * width * self.device.lanes(sum_distances)
+
+    def sums(self, predictions: Array, rows: slice) -> Array:
+        values, targets, squared, _ = self.distances(predictions, rows)
+        n_variants, width, n_rows = values.shape
+        shape = n_variants, width, math.ceil(n_rows / CHUNK), self.device.lanes(sum_distances)
+        partial = self.device.xp.empty(shape)
+        n_items = math.ceil(n_variants / TOGETHER) * width * shape[2]
+        arguments = self.device.put(values), targets, self.targets.weights, rows.start, squared
+        self.device.run(sum_distances, n_items, *arguments, partial)
+        return partial.reshape(n_variants, width, -1).sum(axis=2)
+
+    def finish(self, sums: HostArray) -> HostArray:
+        return self.of_means(sums / self.targets.total_weight)
+
+    def of_means(self, means: HostArray) -> HostArray:
+        return np.asarray(means.mean(axis=1))
+
+    def check_rows(self, option: str) -> None:
+        pass
+
+
+class SquaredError(MeanDistance):
+    squared = True
+    bytes_per_prediction = 0
+
+    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
+        super().__init__(definition, targets, output)
+        self._truth = targets.truth
+
+    def distances(self, predictions: Array, rows: slice) -> Distances:
+        n_targets = self.targets.n_targets
+        if predictions.shape[1] != n_targets:
+            raise ValueError(
+                f"The model predicts {predictions.shape[1]} values a row, but y has {n_targets}. "
+                "Pass a column of y for each."
+            )
+        return Distances(predictions, self._truth, self.squared, 1 / n_targets)
+
+
+class AbsoluteError(SquaredError):
+    squared = False
+
+
+class _CurvedError(SquaredError):
+    """A function of each target's mean squared error that is not its plain mean."""
+
+    def check_rows(self, option: str) -> None:
+        if self.targets.n_targets > 1:
+            raise Unsuited(
+                f"{option} does not serve metric {self.definition.name!r} with several targets. "
+                'Use metric="mse".'
+            )
+
+
+class RootSquaredError(_CurvedError):
+    def of_means(self, means: HostArray) -> HostArray:
+        return np.asarray(np.sqrt(means).mean(axis=1))
+
+    def slopes(self, baseline: Array, change: float) -> Slopes:
+        before = float(self.targets.mean(baseline))
+        at_before, at_after = (
+            0.5 / mse**0.5 if mse > 0 else 0.0 for mse in (before, before + change)
+        )
+        return Slopes(at_after, (at_after - at_before) * (baseline - before))
+
+
+class Determination(_CurvedError):
+    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
+        super().__init__(definition, targets, output)
+        self._variance = to_host(targets.mean(self._deviations()))
+
+    def _deviations(self) -> Array:
+        # Measured from one of its own values, a constant such as 0.3 has no variance at all.
+        truth, weights = self.targets.truth, self.targets.weights
+        values = truth - truth[:, int(weights.argmax()) if len(weights) else 0, None]
+        values -= self.targets.mean(values)[:, None]
+        values *= values
+        return values
+
+    def of_means(self, means: HostArray) -> HostArray:
+        # A constant target scores 1 if it is met and 0 if not, as in scikit-learn.
+        lost = np.divide(means, self._variance, out=1.0 * (means > 0), where=self._variance > 0)
+        return np.asarray((1 - lost).mean(axis=1))
+
+    def slopes(self, baseline: Array, change: float) -> Slopes:
+        variance = float(self._variance[0])
+        if not variance:
+            return Slopes(0.0)
+        return Slopes(1 / variance, change / variance**2 * (variance - self._deviations()[0]))
+
+
+class LogLoss(MeanDistance):
+    """Probabilities are clipped, as in scikit-learn. Logits need no clipping."""
+
+    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
+        super().__init__(definition, targets, output)
+        self.check_one_target()
+        self._truth, self._zeros = targets.truth, self.device.xp.zeros((1, targets.n_rows))
+        if output == "logit":
+            self.bytes_per_prediction = 24
+
+    def distances(self, predictions: Array, rows: slice) -> Distances:
+        losses = self._of_logits if self.output == "logit" else self._of_probabilities
+        return Distances(losses(predictions, self._truth[0, rows])[:, None], self._zeros, False)
+
+    def of_means(self, means: HostArray) -> HostArray:
+        if (means > _INFINITE_LOSS).any():
+            raise ValueError(
+                "The model's logits give some row's own class a probability of exactly 0, so the "
+                'log loss is infinite. Use metric="brier", or "neg_log_loss", which clips it.'
+            )
+        return super().of_means(means)
+
+    def _own_class(self, predictions: Array, truth: Array) -> Array:
+        xp, (n_variants, _, n_rows) = self.device.xp, predictions.shape
+        at = truth.astype(np.int64) * n_rows + xp.arange(n_rows)
+        return xp.take(predictions.reshape(n_variants, -1), at, axis=1)
+
+    def _of_probabilities(self, probabilities: Array, truth: Array) -> Array:
+        xp = self.device.xp
+        if len(self.targets.classes) == 2:
+            own = self.of_class(probabilities, 1) - (1 - truth).astype(probabilities.dtype)
+            xp.abs(own, out=own)
+        else:
+            own = self._own_class(probabilities, truth)
+        epsilon = np.finfo(own.dtype).eps
+        return xp.log(xp.clip(own, epsilon, 1 - epsilon, out=own), out=own)
+
+    def _of_logits(self, logits: Array, truth: Array) -> Array:
+        """No exponent is positive, and `log1p` keeps the small loss of a confident row."""
+        xp = self.device.xp
+        if logits.shape[1] == 1:
+            against = logits[:, 0] * (1 - 2 * truth).astype(logits.dtype)
+            rest = xp.exp(-xp.abs(against))
+            return xp.maximum(against, 0, out=against) + xp.log1p(rest, out=rest)
+        shifted = logits - logits.max(axis=1, keepdims=True)
+        own = self._own_class(shifted, truth)
+        xp.exp(shifted, out=shifted)
+        shifted *= xp.arange(logits.shape[1])[:, None] != truth
+        return xp.log1p(shifted.sum(axis=1) + xp.expm1(own)) - own
+
+
+class Brier(MeanDistance):
+    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
+        super().__init__(definition, targets, output)
+        self.check_one_target()
+        self.choose_positive()
+        xp = self.device.xp
+        scored = range(len(targets.classes)) if self.positive is None else [self.positive]
+        self._indicators = xp.stack([targets.truth[0] == number for number in scored]).astype(float)
+        self.held = self._indicators.nbytes + self._indicators.size
+
+    def distances(self, predictions: Array, rows: slice) -> Distances:
+        if self.positive is not None:
+            predictions = self.of_class(predictions, self.positive)[:, None]
+        return Distances(predictions, self._indicators, squared=True)
+
+    def of_means(self, means: HostArray) -> HostArray:
+        return np.asarray(means.sum(axis=1))
+
+
+class Accuracy(MeanDistance):
+    """With several targets, a row counts only if all of them are right."""
+
+    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
+        super().__init__(definition, targets, output)
+        self._truth, self._zeros = targets.truth, self.device.xp.zeros((1, targets.n_rows))
+
+    def distances(self, predictions: Array, rows: slice) -> Distances:
+        if predictions.shape[1] != self.targets.n_targets:
+            raise ValueError(
+                f"The model predicts {predictions.shape[1]} labels a row, but y has "
+                f"{self.targets.n_targets}. Pass a column of y for each, as it was fitted."
+            )
+        wrong = predictions != self._truth[:, rows]
+        wrong = wrong.any(axis=1, keepdims=True) if wrong.shape[1] > 1 else wrong
+        return Distances(wrong.astype(np.float32), self._zeros, squared=False)
+
+    def of_means(self, means: HostArray) -> HostArray:
+        return np.asarray(1 - means[:, 0])

@@ -1,0 +1,66 @@
+"""Settling what an output means where the model does not say."""
+
+from collections.abc import Collection
+from numbers import Real
+from typing import Literal
+
+import numpy as np
+
+from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.models.adapters.outputs import listing
+from gpu_pfi.models.base import Output
+
+
+def bare_output(needs: Collection[Output] | None, function: str) -> Literal["value", "label"]:
+    """What an undeclared output is, by the metrics asked for. `function` is how to write it."""
+    if needs is not None and set(needs) == {"value"}:
+        return "value"
+    if needs is not None and set(needs) == {"label"}:
+        return "label"
+    if needs is None:
+        cause = "metric='auto' cannot choose. Name a metric such as 'rmse' or 'accuracy', or pass"
+    elif set(needs) == {"value", "label"}:
+        cause = "the metrics need both values and class labels. Choose one kind, or pass"
+    else:
+        cause = "logits and probabilities cannot be told apart. Pass"
+    raise ValueError(
+        f"model does not say what it returns, so {cause} "
+        f"gpu_pfi.Predictor({function}, output='probability'), or output='logit', 'label' or "
+        "'value', whichever it returns."
+    )
+
+
+def undeclared_label_remedy(function: str) -> str:
+    return (
+        f"If it returns scores, pass gpu_pfi.Predictor({function}, output='probability') or "
+        f"output='logit'; if y lacks a class, gpu_pfi.Predictor({function}, output='label', "
+        "classes=[...])."
+    )
+
+
+def infer_classes(labels: HostArray, width: int, function: str, output: str) -> HostArray:
+    """The classes of `width` columns of scores, given the sorted distinct values of y."""
+    n_classes = max(width, 2)
+    if labels.dtype == bool and n_classes == 2:
+        return np.array([False, True])
+    if set(labels.tolist()) <= set(range(n_classes)):
+        return np.arange(n_classes)
+    if fractions := [label for label in labels.tolist() if _is_fraction(label)]:
+        raise ValueError(
+            f"y holds {listing(fractions)}, which may be smoothed or soft labels and so are not "
+            "taken as classes. Pass the classes themselves, such as y > 0.5 or y.argmax(1). To "
+            f"score against y as it is, pass gpu_pfi.Predictor({function}, output='value') and "
+            "metric=gpu_pfi.Metric(loss, greater_is_better=False). If these numbers do name the "
+            f"classes, pass gpu_pfi.Predictor({function}, output={output!r}, classes=[...])."
+        )
+    if len(labels) == n_classes:
+        return labels
+    raise ValueError(
+        f"The model returns {width} column(s), for {n_classes} classes, but y holds "
+        f"{listing(labels.tolist())}. Name the classes in the order of the columns: "
+        f"gpu_pfi.Predictor({function}, output={output!r}, classes=[...])."
+    )
+
+
+def _is_fraction(label: object) -> bool:
+    return isinstance(label, Real) and label % 1 != 0

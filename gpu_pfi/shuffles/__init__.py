@@ -1,0 +1,1 @@
+"""Which row gives each row its value."""

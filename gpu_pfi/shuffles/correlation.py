@@ -1,0 +1,375 @@
+"""Groups of columns that carry the same information."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import combinations_with_replacement
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpu_pfi.backend.arrays import HostArray, is_instance, to_host
+from gpu_pfi.data import as_table
+from gpu_pfi.data.table import Table
+
+_FEWEST_ROWS = 2_000
+_MOST_ROWS = 10_000
+_SAMPLE_BYTES = 16_000_000
+_TILE_COLUMNS = 1_000  # enough for BLAS to reach its speed, while a tile's pairs take 4 MB
+_MOST_LINKED = 15_000  # SciPy's linkage takes 17 bytes for each pair, which makes 1.8 GiB
+_FEWEST_SHARED_ROWS = 20
+_SCREENING_PAIRS = 128
+_SCREENING_MARGIN = 0.4
+_ROUNDING = 1e-4
+
+_UNORDERED = {"string", "bytes", "mixed", "mixed-integer", "unknown-array", "complex"}
+
+Links: TypeAlias = tuple[HostArray, HostArray, HostArray]
+"""Pairs of columns, as two arrays of positions, and how strongly each pair is related."""
+
+
+def correlated_groups(X: Any, threshold: float = 0.8) -> dict[str, list[Any]]:
+    """Group the columns that carry the same information, for `features=`.
+
+    A model can lean on either of two related columns, and shuffling only one makes rows that
+    could never occur. Shuffling them together avoids both faults.
+
+    Numbers and dates are compared by the size of Spearman's rank correlation. A category or text
+    column is compared by the root of the share of the other column's variation that it explains,
+    corrected for chance. Each pair is judged on the rows where both have a value. Groups come from
+    complete-linkage clustering, so every pair in a group reaches the threshold. Large data is
+    judged on a fixed sample of 2,000 to 10,000 rows.
+
+    Parameters
+    ----------
+    X : array, sparse matrix or data frame of shape (n_rows, n_features)
+        Anything that `permutation_importance` takes.
+    threshold : float, above 0 and at most 1
+        The weakest relation allowed within a group.
+
+    Returns
+    -------
+    dict
+        Lists of column names (or positions), with every column in exactly one, in the order of X.
+        A key is the names of its columns joined by " + ".
+
+    Raises
+    ------
+    ValueError
+        If chains of related pairs link more than 15,000 columns into one set.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd
+    >>> height, age = np.random.default_rng(0).uniform(1, 2, size=(2, 200))
+    >>> X = pd.DataFrame({"height": height, "age": age, "weight": 20 * height**2})
+    >>> correlated_groups(X)
+    {'height + weight': ['height', 'weight'], 'age': ['age']}
+    """
+    if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 < threshold <= 1:
+        raise ValueError(f"threshold must be a number above 0 and at most 1, got {threshold!r}.")
+    table = as_table(X)
+    n_rows = min(max(_SAMPLE_BYTES // max(table.row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS)
+    lowest = max(float(threshold) - _ROUNDING, float(threshold) / 2)
+    sample = Sample(table, n_rows)
+    # Complete linkage never joins across a weak pair, so linked sets are clustered apart.
+    linked = _linked_sets(sample, lowest)
+    clusters = [cluster for members in linked for cluster in _clusters(sample, members, lowest)]
+    return _named(sorted(clusters), table.names)
+
+
+class Coded(NamedTuple):
+    """A column of any type as whole numbers: equal values share a code, and missing is -1."""
+
+    codes: HostArray
+
+    ordered: bool
+    """Whether codes rise with the values, as for numbers and dates."""
+
+    distinct: HostArray
+    """The value of each code."""
+
+
+class Sample:
+    """A fixed random sample of a table's rows, in random order, read a column at a time."""
+
+    def __init__(self, table: Table, most_rows: int) -> None:
+        import narwhals as nw
+
+        n_rows = min(table.n_rows, most_rows)
+        self.rows = np.random.default_rng(0).choice(table.n_rows, n_rows, replace=False)
+        self.n_columns = len(table.names)
+        self._whole = table
+        self._part = table.take(self.rows).on_host()
+        container = self._part.view(slice(None))
+        self.sparse = _is_sparse(container)
+        self._by_column = container.tocsc() if self.sparse else None
+        frame = nw.from_native(container, eager_only=True, pass_through=True)
+        dtypes = frame.schema.dtypes() if isinstance(frame, nw.DataFrame) else []
+        self._categories = {
+            position
+            for position, dtype in enumerate(dtypes)
+            if isinstance(dtype, nw.Categorical | nw.Enum)
+        }
+
+    def column(self, position: int) -> Coded:
+        """The sampled rows of a column. Each step of a sequence counts as a row."""
+        if self._by_column is None:
+            return self._coded(self._part.column(position), position)
+        return self._coded(np.bincount(*self._stored(position), len(self.rows)), position)
+
+    def nonzero(self, position: int) -> tuple[HostArray, Coded]:
+        """The places in the sample where a column is not zero, and its values there."""
+        if self._by_column is None:
+            rows, values = np.arange(len(self.rows)), self._part.column(position)
+        else:
+            rows, values = self._stored(position)
+        if values.dtype.kind in "biuf":
+            rows, values = rows[values != 0], values[values != 0]
+        return rows, self._coded(values, position)
+
+    def _stored(self, position: int) -> tuple[HostArray, HostArray]:
+        matrix: Any = self._by_column
+        stored = slice(*matrix.indptr[position : position + 2])
+        return matrix.indices[stored], matrix.data[stored]
+
+    def whole_column(self, position: int) -> Coded:
+        return self._coded(to_host(self._whole.column(position)), position)
+
+    def _coded(self, values: HostArray, position: int) -> Coded:
+        import pandas as pd
+
+        values = values.ravel()
+        ordered = position not in self._categories
+        ordered = ordered and pd.api.types.infer_dtype(values) not in _UNORDERED
+        try:
+            if ordered and values.dtype.kind in "iuf":  # NumPy is the quicker on short columns
+                distinct, codes = np.unique(values, return_inverse=True)
+                distinct, codes[np.isnan(values)] = distinct[~np.isnan(distinct)], -1
+            else:
+                codes, distinct = pd.factorize(values, sort=ordered)
+        except TypeError as error:
+            raise TypeError(
+                f"Column {self._whole.names[position]!r} of X holds values that cannot be "
+                f"compared ({error}). Turn them into numbers or text."
+            ) from error
+        # With one value, being missing is all that a column can tell.
+        if len(distinct) == 1:
+            codes = codes + 1
+        return Coded(codes.astype(np.int32), ordered or len(distinct) <= 2, distinct)
+
+
+def ranks(codes: HostArray) -> HostArray:
+    """Average ranks, scaled to lie between 0 and 1; NaN where the value is missing."""
+    counts = np.bincount(codes + 1)[1:]
+    middles = (counts.cumsum() - counts / 2) / max(int(counts.sum()), 1)
+    return np.append(middles, np.nan).astype(np.float32).take(codes)
+
+
+def _is_sparse(container: object) -> bool:
+    return is_instance(container, "scipy.sparse", "sparray", "spmatrix")
+
+
+def _links(sample: Sample, positions: Sequence[int], lowest: float) -> Iterator[Links]:
+    """Every pair of these columns whose relation is at least `lowest`, as places among them."""
+    from scipy import sparse
+
+    numbers: list[int] = []
+    tiles: list[Any] = []
+    waiting: list[Any] = []
+    categories: dict[int, HostArray] = {}
+    stack = sparse.vstack if sample.sparse else np.stack
+    for place, position in enumerate(positions):
+        codes, ordered, _ = sample.column(position)
+        counts = np.bincount(codes + 1, minlength=2)[1:]
+        # A value or two apart from the rest would agree with other columns by chance.
+        if counts.sum() - counts.max() < (3 if len(codes) >= _FEWEST_SHARED_ROWS else 1):
+            continue
+        if not ordered:
+            categories[place] = np.where(codes < 0, np.nan, codes).astype(np.float32)
+            continue
+        ranked = ranks(codes)
+        # Zero stays zero in sparse data, and sums of squares lose little to cancellation.
+        ranked -= np.sort(ranked)[counts.sum() // 2]
+        numbers.append(place)
+        waiting.append(sparse.csr_array(ranked[None]) if sample.sparse else ranked)
+        if len(waiting) == _TILE_COLUMNS:
+            tiles, waiting = [*tiles, stack(waiting)], []
+    if waiting:
+        tiles, waiting = [*tiles, stack(waiting)], []
+
+    places = np.array(numbers, np.intp)
+    if categories:
+        yield from _category_links(categories, positions, places, tiles, lowest)
+    tiles = [_Tile(tile) for tile in tiles]
+    # The first tile meets all others first, so that a large related set shows early.
+    for earlier, later in combinations_with_replacement(range(len(tiles)), 2):
+        first, second, strength = _rank_correlations(tiles[earlier], tiles[later], lowest)
+        first, second = first + earlier * _TILE_COLUMNS, second + later * _TILE_COLUMNS
+        yield places[first], places[second], strength
+
+
+class _Tile:
+    """Takes over ranks shaped (columns, rows), dense or sparse, and sets missing ones to zero."""
+
+    def __init__(self, ranked: Any) -> None:
+        self.values, self.gaps = ranked, ranked.astype(bool)
+        stored, gaps = (ranked.data, self.gaps.data) if _is_sparse(ranked) else (ranked, self.gaps)
+        stored[np.isnan(stored, out=gaps)] = 0
+        self.n_missing = self.gaps.sum(axis=1).astype(np.float32)
+        self.sums, self.square_sums = ranked.sum(axis=1), (ranked * ranked).sum(axis=1)
+
+
+def _rank_correlations(x: _Tile, y: _Tile, lowest: float) -> Links:
+    n_rows = shared = x.values.shape[1]
+    sum_x, sum_y = x.sums[:, None], y.sums
+    square_x, square_y = x.square_sums[:, None], y.square_sums
+    if x.n_missing.any() or y.n_missing.any():
+        gaps_x, gaps_y = x.gaps.astype(np.float32), y.gaps.astype(np.float32)
+        shared = n_rows - x.n_missing[:, None] - y.n_missing + _products(gaps_x, gaps_y)
+        sum_x, sum_y = sum_x - _products(x.values, gaps_y), sum_y - _products(gaps_x, y.values)
+        square_x = square_x - _products(x.values * x.values, gaps_y)
+        square_y = square_y - _products(gaps_x, y.values * y.values)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        spread_x, spread_y = square_x - sum_x**2 / shared, square_y - sum_y**2 / shared
+        strength = np.abs(_products(x.values, y.values) - sum_x / shared * sum_y)
+        strength /= np.sqrt(spread_x * spread_y)
+    linked = strength >= lowest
+    if linked.any():
+        linked &= shared >= min(_FEWEST_SHARED_ROWS, n_rows // 2 + 1)
+        linked &= (spread_x > 1e-5 * x.square_sums[:, None]) & (spread_y > 1e-5 * y.square_sums)
+    first, second = np.divmod(np.flatnonzero(linked), linked.shape[1])
+    return first, second, strength[first, second]
+
+
+def _products(first: Any, second: Any) -> Any:
+    products = first @ second.T
+    return products.toarray() if _is_sparse(products) else products
+
+
+def _category_links(
+    categories: dict[int, HostArray],
+    positions: Sequence[int],
+    number_places: HostArray,
+    tiles: list[HostArray],
+    lowest: float,
+) -> Iterator[Links]:
+    """Compare pairs of rows that share a category with pairs taken at random.
+
+    One minus the ratio of their differences estimates the correlation ratio (squared) for a
+    number and Goodman and Kruskal's tau for a category, with no bias towards many categories.
+    """
+    places = np.array(list(categories))
+    coded = np.stack(list(categories.values()), axis=1)
+    ranked = np.ascontiguousarray(np.vstack(tiles).T) if tiles else None
+    identifiers = np.zeros(len(places), bool)
+    explained = np.zeros((len(places), len(places)), np.float32)
+    for index, (place, codes) in enumerate(categories.items()):
+        order = np.argsort(codes, kind="stable")
+        # A seed for each column gives a pair the same strength among any other columns.
+        rng = np.random.default_rng(positions[place])
+        starts = rng.permutation(np.flatnonzero(np.diff(codes[order]) == 0))
+        n_present = np.count_nonzero(codes == codes)
+        identifiers[index] = len(starts) < n_present / 3
+        if len(starts) < min(_FEWEST_SHARED_ROWS, len(codes) / 3):
+            continue
+        # The same rows in all three, so that a rare value counts alike on both sides.
+        pairs = order[np.stack([starts, starts + 1, np.roll(starts, 1) + 1])]
+        explained[index] = _explained(coded, pairs, _differ, lowest)
+        if ranked is not None and not identifiers[index]:
+            strength = _explained(ranked, pairs, np.square, lowest)
+            found = np.flatnonzero(strength >= lowest)
+            yield np.full(len(found), place), number_places[found], strength[found]
+
+    # A column of mostly lone values fixes every other in repeated rows: it must be fixed in turn.
+    for index, place in enumerate(places):
+        both = explained[index], explained[:, index]
+        strength = np.where(identifiers[index] | identifiers, np.minimum(*both), np.maximum(*both))
+        found = np.flatnonzero(strength >= lowest)
+        yield np.full(len(found), place), places[found], strength[found]
+
+
+def _differ(differences: HostArray) -> Any:
+    return np.minimum(np.abs(differences), 1)
+
+
+def _explained(
+    values: HostArray, pairs: HostArray, distance: Callable[[HostArray], Any], lowest: float
+) -> HostArray:
+    """For each column, the root of the share explained; 0 where a first look shows it small."""
+
+    def unexplained(own: HostArray, alike: HostArray, unlike: HostArray) -> tuple[Any, Any]:
+        near, far = distance(own - alike), distance(own - unlike)
+        n_near, n_far = (near == near).sum(axis=0), (far == far).sum(axis=0)
+        near_sum, far_sum = np.fmax(near, 0).sum(axis=0), np.fmax(far, 0).sum(axis=0)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return (near_sum / n_near) / (far_sum / n_far), n_near
+
+    rough, n_pairs = unexplained(*values[pairs[:, :_SCREENING_PAIRS]])
+    weak = (rough > 1 - lowest**2 + _SCREENING_MARGIN) & (n_pairs >= _SCREENING_PAIRS / 2)
+    candidates = np.flatnonzero(~weak)
+    share, n_pairs = unexplained(*values.take(candidates, axis=1)[pairs])
+    enough = n_pairs >= min(_FEWEST_SHARED_ROWS, len(values) / 3)
+    strength = np.zeros(values.shape[1])
+    strength[candidates] = np.sqrt(np.fmax(1 - share, 0)) * enough
+    return strength
+
+
+def _linked_sets(sample: Sample, lowest: float) -> list[list[int]]:
+    """The sets that chains of related pairs make. Each batch of pairs is dropped once merged."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    n_columns = sample.n_columns
+    labels = np.arange(n_columns)
+    for first, second, _ in _links(sample, range(n_columns), lowest):
+        new = labels[first] != labels[second]
+        if not new.any():
+            continue
+        pairs = labels[first[new]], labels[second[new]]
+        graph = coo_array((np.ones(new.sum(), bool), pairs), shape=(n_columns, n_columns))
+        labels = connected_components(graph, directed=False)[1][labels]
+        if np.bincount(labels).max() > _MOST_LINKED:
+            raise ValueError(
+                f"X has more than {_MOST_LINKED:,} columns that chains of related pairs link into "
+                "one set, and clustering needs memory for every pair of them. Raise threshold, or "
+                f"call correlated_groups on at most {_MOST_LINKED:,} columns at a time."
+            )
+    return _by_label(np.arange(n_columns), labels)
+
+
+def _clusters(sample: Sample, members: list[int], lowest: float) -> list[list[int]]:
+    """Complete linkage within a linked set, whose pairs are measured again to save memory."""
+    from scipy.cluster.hierarchy import fcluster, linkage
+
+    size = len(members)
+    if size <= 2:
+        return [members]
+    distances = np.ones(size * (size - 1) // 2)
+    for first, second, strength in _links(sample, members, lowest):
+        low, high = np.minimum(first, second), np.maximum(first, second)
+        condensed = low * (2 * size - low - 3) // 2 + high - 1
+        distances[condensed[low < high]] = 1 - strength[low < high].clip(max=1)
+    if distances.max() <= 1 - lowest:
+        return [members]
+    tree = linkage(distances, "complete")
+    return _by_label(np.array(members), fcluster(tree, 1 - lowest, "distance"))
+
+
+def _by_label(positions: HostArray, labels: HostArray) -> list[list[int]]:
+    found: dict[int, list[int]] = {}
+    for position, label in zip(positions.tolist(), labels.tolist(), strict=True):
+        found.setdefault(label, []).append(position)
+    return list(found.values())
+
+
+def _named(clusters: list[list[int]], names: Sequence[Hashable]) -> dict[str, list[Any]]:
+    lone_names = {str(names[cluster[0]]) for cluster in clusters if len(cluster) == 1}
+    groups: dict[str, list[Any]] = {}
+    for cluster in clusters:
+        members = [names[position] for position in cluster]
+        key = " + ".join(map(str, members))
+        # A column can itself be called "a + b".
+        while key in groups or (len(members) > 1 and key in lone_names):
+            key = f"({key})"
+        groups[key] = members
+    return groups

@@ -1,0 +1,111 @@
+"""Groups with few combinations of values, which the forest engine turns into one column."""
+
+import numpy as np
+import pytest
+
+from gpu_pfi.engines.forest import engine as forest
+from gpu_pfi.engines.forest import merging
+from tests.engines.test_engines import FOREST_KERNELS, preferring, run
+from tests.engines.test_engines_random import random_model
+from tests.execution.test_exact import check_exact
+from tests.support import reference, tree_cases
+
+N_FITTED = 400
+GROUPS = [[5, 6, 7, 8, 9], [3, 1], [0], [2, 4]]
+"""A one-hot set; a category with a number; one number; a number with its sign of being missing."""
+
+
+@pytest.fixture
+def merges(monkeypatch):
+    """Whether each attempt to merge succeeded. Merging is always judged worth it."""
+    found = []
+
+    def merge_groups(*arguments):
+        found.append(merged := merging.merge_groups(*arguments))
+        return merged
+
+    monkeypatch.setattr(forest, "merge_groups", merge_groups)
+    monkeypatch.setattr(forest.costs, "steps_nanoseconds", lambda packed: 1)
+    return found
+
+
+def case(library, seed, n_rows=150, n_classes=0, on_edges=False):
+    rng = np.random.default_rng(seed)
+    size = N_FITTED + n_rows
+    X = rng.normal(size=(size, 10))
+    X[:, 3], X[:, 5:] = rng.integers(4, size=size), np.eye(5)[rng.integers(5, size=size)]
+    y = X[:, [0, 1, 2, 5, 6, 7, 9]] @ rng.normal(size=7) + X[:, 3] % 2 * X[:, 1] + X[:, 8] * X[:, 0]
+    if on_edges:
+        tree_cases.put_on_edges(rng, X[N_FITTED:], X[:N_FITTED])
+    X[:, 4] = rng.random(size) < 0.2
+    X[X[:, 4] == 1, 2], y = np.nan, y + X[:, 4]
+    X[rng.random(size) < 0.1, 3] = np.nan
+    y = y.argsort().argsort() * n_classes // size if n_classes else y
+    trees = {"max_iter" if library == "HistGradientBoosting" else "n_estimators": 8}
+    model = random_model(library, rng, n_classes).set_params(max_depth=5, **trees)
+    if library == "xgboost":
+        model.set_params(feature_types=tree_cases.CODED["feature_types"][:5] + ["q"] * 5)
+    categories = {"categorical_feature": [3]} if library == "lightgbm" else {}
+    return model.fit(X[:N_FITTED], y[:N_FITTED], **categories), X[N_FITTED:], y[N_FITTED:]
+
+
+def check(model, X, y, groups, metric="mse", **options):
+    features = dict(enumerate(groups))
+    result = run(model, X, y, "cpu", engine="forest", metric=metric, features=features, **options)
+    expected = reference.loop(lambda X: reference.model_score(model, X, y, metric), X, groups)
+    reference.assert_matches(result, expected, 1e-5)
+    assert result.importances.any()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm", "RandomForest", "HistGradientBoosting"])
+def test_merged_groups_equal_the_loop_on_every_kernel(library, seed, merges):
+    n_classes = 3 * (seed % 2)
+    model, X, y = case(library, seed, n_classes=n_classes)
+    for kernel in FOREST_KERNELS:
+        with preferring(kernel):
+            check(model, X, y, GROUPS, "brier" if n_classes else "mse")
+    assert len(merges) == len(FOREST_KERNELS)
+    assert all(merges)
+
+
+@pytest.mark.parametrize("library", ["lightgbm", "RandomForest"])
+def test_exact_values_of_merged_groups_equal_all_pairs(library, merges):
+    check_exact(*case(library, 1, 40), GROUPS, ["mse", "mae"], True, "forest", "cpu")
+    assert merges and all(merges)
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm", "RandomForest", "HistGradientBoosting"])
+def test_merged_values_on_and_beside_thresholds_equal_the_loop(library, merges):
+    model, X, y = case(library, 0, on_edges=True)
+    check(model, X, y, GROUPS)
+    assert merges and all(merges)
+
+
+def test_ties_stay_ties_in_merged_groups(merges):
+    model, X, y = case("RandomForest", 0, n_classes=2)
+    model.set_params(n_estimators=2, max_depth=4).fit(X, y)
+    assert len(np.unique(model.predict_proba(X)[:, 1])) < len(X) / 3
+    for metric in "auc", "pr_auc", "accuracy":
+        check(model, X, y, GROUPS, metric)
+    assert merges and all(merges)
+
+
+def test_a_group_with_one_combination_gets_zero(merges):
+    model, X, y = case("RandomForest", 0)
+    X[:, 5:] = X[0, 5:]
+    check(model, X, y, GROUPS)
+    assert merges and all(merges)
+    assert not run(model, X, y, "cpu", features={"same": GROUPS[0]}).importances.any()
+
+
+@pytest.mark.parametrize("groups", [[*GROUPS, [6]], [*GROUPS, [0, 9]]], ids=["single", "group"])
+def test_groups_that_overlap_are_left_as_they_are(groups, merges):
+    check(*case("RandomForest", 0), groups)
+    assert merges == [None]
+
+
+def test_too_many_combinations_are_left_as_they_are(merges, monkeypatch):
+    monkeypatch.setattr(merging, "MOST_COMBINATIONS", 8)
+    check(*case("RandomForest", 0), GROUPS)
+    assert merges == [None]
