@@ -13,7 +13,7 @@ from gpu_pfi.data.targets import Unscorable, check_labels
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.metrics.selection import automatic, define_all, is_several
 from gpu_pfi.models import Model
-from gpu_pfi.options import Keywords, Options
+from gpu_pfi.options import OptionKeywords, Options
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.results.comparison import By
 
@@ -21,7 +21,7 @@ from gpu_pfi.results.comparison import By
 _SYMMETRIC = "auc", "roc_auc", "brier", "neg_brier"
 
 
-def side_by_side(
+def as_comparison(
     results: Mapping[Any, Mapping[Hashable, Result]],
     metric: Any,
     by: By,
@@ -38,7 +38,7 @@ def side_by_side(
 
 
 def compare_models(
-    models: Mapping[Any, Any], X: Any, y: Any, **options: Unpack[Keywords]
+    models: Mapping[Any, Any], X: Any, y: Any, **options: Unpack[OptionKeywords]
 ) -> Comparison:
     """Several models on the same rows and shuffles, keyed as in `models`.
 
@@ -48,13 +48,15 @@ def compare_models(
     if not isinstance(models, Mapping) or not models:
         raise TypeError('models must be a dict of one or more models, such as {"name": model}.')
     evaluation = Evaluation.of(X, y, **options)
-    readings = {name: evaluation.read(model) for name, model in models.items()}
-    _check_same_metric({name: each.model for name, each in readings.items()}, evaluation.options)
+    parsed_models = {name: evaluation.read(model) for name, model in models.items()}
+    _check_same_metric(
+        {name: each.model for name, each in parsed_models.items()}, evaluation.options
+    )
     results = {}
     for name in models:
-        results[name] = evaluation.evaluate(readings.pop(name))
+        results[name] = evaluation.evaluate(parsed_models.pop(name))
         _check_same_positive(results)
-    return side_by_side(results, evaluation.options.metric, "model")
+    return as_comparison(results, evaluation.options.metric, "model")
 
 
 def _check_same_metric(models: Mapping[Any, Model], options: Options) -> None:
@@ -81,7 +83,7 @@ def _check_same_positive(results: Mapping[Any, Mapping[Hashable, Result]]) -> No
 
 
 def compare_subgroups(
-    model: Any, X: Any, y: Any, by: Any, **options: Unpack[Keywords]
+    model: Any, X: Any, y: Any, by: Any, **options: Unpack[OptionKeywords]
 ) -> Comparison:
     """One model on each subgroup of the rows. Each entry equals a plain call on those rows.
 
@@ -93,11 +95,11 @@ def compare_subgroups(
         check_same_order(X, values, argument)
     given = as_table(X)
     members = _members(by, given)
-    everyone: Keywords = {**options, "n_samples": None}
+    everyone: OptionKeywords = {**options, "n_samples": None}
     whole = Evaluation.of(given, y, **everyone)
-    reading, data = whole.read(model), whole.data
-    if reading.model.classes is not None:  # a wrong encoding is no fault of some subgroups
-        check_labels(data.labels(), reading.model.classes)
+    parsed, data = whole.read(model), whole.data
+    if parsed.model.classes is not None:  # a wrong encoding is no fault of some subgroups
+        check_labels(data.labels(), parsed.model.classes)
     features = options.get("features")
     if features is not None:  # it may be an iterator, which has been used up
         groups = zip(data.names, data.groups, strict=True)
@@ -105,18 +107,18 @@ def compare_subgroups(
     results, skipped = {}, {}
     for label, rows in members.items():
         try:
-            observed = data.observed.take(rows)
-            own: Keywords = {**options, "seed": whole.options.seed, "features": features}
-            own["sample_weight"] = observed.weights
-            evaluation = Evaluation.of(data.table.take(rows), observed.y, **own)
-            results[label] = evaluation.evaluate(reading)
+            row_data = data.row_data.take(rows)
+            own: OptionKeywords = {**options, "seed": whole.options.seed, "features": features}
+            own["sample_weight"] = row_data.weights
+            evaluation = Evaluation.of(data.table.take(rows), row_data.y, **own)
+            results[label] = evaluation.evaluate(parsed)
         except Unscorable as reason:
             skipped[label] = str(reason)
     if not results:
         raise ValueError(
             f"No subgroup of `by` can be scored. The first: {next(iter(skipped.values()))}"
         )
-    return side_by_side(results, whole.options.metric, "subgroup", skipped)
+    return as_comparison(results, whole.options.metric, "subgroup", skipped)
 
 
 def _members(by: Any, table: Table) -> dict[Hashable, HostArray]:

@@ -8,7 +8,7 @@ from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.evaluation.reporting import as_asked
 from gpu_pfi.evaluation.watch import Watch
 from gpu_pfi.metrics import Metric
-from gpu_pfi.options import BesideMetric
+from gpu_pfi.options import OptionsButMetric
 from gpu_pfi.results import Comparison, Result
 
 OneMetric: TypeAlias = str | Metric | Callable[..., Any]
@@ -46,7 +46,7 @@ class Evaluator(Generic[Answer]):
         y: Any,
         *,
         metric: OneMetric = "auto",
-        **options: Unpack[BesideMetric],
+        **options: Unpack[OptionsButMetric],
     ) -> None: ...
 
     @overload
@@ -56,7 +56,7 @@ class Evaluator(Generic[Answer]):
         y: Any,
         *,
         metric: SeveralMetrics,
-        **options: Unpack[BesideMetric],
+        **options: Unpack[OptionsButMetric],
     ) -> None: ...
 
     def __init__(self, X: Any, y: Any, **options: Any) -> None:

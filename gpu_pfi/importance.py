@@ -10,20 +10,20 @@ from gpu_pfi.backend.devices import Device
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.evaluation.reporting import as_asked
 from gpu_pfi.evaluator import OneMetric, SeveralMetrics
-from gpu_pfi.options import BesideMetric, is_whole, require
+from gpu_pfi.options import OptionsButMetric, is_whole, require
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.shuffles.donors import Shuffles
 
 
 @overload
 def permutation_importance(
-    model: Any, X: Any, y: Any, *, metric: OneMetric = "auto", **options: Unpack[BesideMetric]
+    model: Any, X: Any, y: Any, *, metric: OneMetric = "auto", **options: Unpack[OptionsButMetric]
 ) -> Result: ...
 
 
 @overload
 def permutation_importance(
-    model: Any, X: Any, y: Any, *, metric: SeveralMetrics, **options: Unpack[BesideMetric]
+    model: Any, X: Any, y: Any, *, metric: SeveralMetrics, **options: Unpack[OptionsButMetric]
 ) -> Comparison: ...
 
 

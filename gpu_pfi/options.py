@@ -15,7 +15,7 @@ from gpu_pfi.backend.cgroups import cores_within_limits
 from gpu_pfi.errors import nearest_names
 
 
-class BesideMetric(TypedDict, total=False):
+class OptionsButMetric(TypedDict, total=False):
     """For overloads, in which `metric` decides the type of the answer."""
 
     n_repeats: int | Literal["exact"]
@@ -35,7 +35,7 @@ class BesideMetric(TypedDict, total=False):
     progress: bool | Literal["auto"]
 
 
-class Keywords(BesideMetric, total=False):
+class OptionKeywords(OptionsButMetric, total=False):
     """The options, for entry points that pass them on. `permutation_importance` describes them."""
 
     metric: Any

@@ -14,7 +14,7 @@ from sklearn.linear_model import Ridge
 import gpu_pfi
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.integrations import sklearn as drop_in
-from gpu_pfi.options import Keywords, Options
+from gpu_pfi.options import OptionKeywords, Options
 
 PACKAGE = Path(gpu_pfi.__file__).parent
 X = np.random.default_rng(0).normal(size=(200, 3))
@@ -40,7 +40,9 @@ def test_every_list_of_the_options_agrees(monkeypatch):
     parameters = inspect.signature(function).parameters.values()
     defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
     assert defaults == dataclasses.asdict(Options())
-    assert {name: get_type_hints(function)[name] for name in defaults} == get_type_hints(Keywords)
+    assert {name: get_type_hints(function)[name] for name in defaults} == get_type_hints(
+        OptionKeywords
+    )
     assert set(defaults) <= set(inspect.getdoc(function).splitlines())
 
     passed, given = {}, {name: object() for name in defaults}

@@ -9,7 +9,7 @@ from benchmarks.gpu.measure import median_seconds
 from benchmarks.gpu.workload import Workload
 from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.data import as_table
-from gpu_pfi.data.targets import Observed, Targets
+from gpu_pfi.data.targets import RowData, Targets
 from gpu_pfi.metrics.catalogue import BY_NAME
 
 VARIANTS = 1000
@@ -34,7 +34,7 @@ def rates(work: Workload) -> Iterator[tuple[str, float]]:
     yield "copy", rate(2 * size, partial(copy.data.copy_from_device_async, predictions.data, size))
     yield "filling a stack", rate(2 * work.X.nbytes, partial(as_table(work.X).stack, rows))
     for weights in (None, cupy.ones(n_rows)):
-        targets = Targets(Observed.checked(work.y, weights, n_rows), None, device)
+        targets = Targets(RowData.checked(work.y, weights, n_rows), None, device)
         scorer = BY_NAME["mse"].build(BY_NAME["mse"], targets, "value")
         sums = partial(scorer.sums, predictions, rows)  # type: ignore[attr-defined]
         yield "mse" if weights is None else "mse, weighted", rate(predictions.nbytes, sums)

@@ -45,11 +45,11 @@ def namespace(array: object) -> Any:
 def to_host(array: Array) -> HostArray:
     if not on_gpu(array):
         return np.asarray(array)
-    with at_home(array):
+    with on_device_of(array):
         return np.asarray(array.get())
 
 
-def at_home(array: Array) -> AbstractContextManager[object]:
+def on_device_of(array: Array) -> AbstractContextManager[object]:
     """Makes the array's GPU the current one, which is where CuPy computes."""
     return array.device if on_gpu(array) else nullcontext()
 
@@ -62,9 +62,9 @@ def to_current_gpu(array: Array) -> Array:
     return cupy.asarray(array)
 
 
-def beside(array: Array, other: Array) -> Array:
+def to_device_of(array: Array, other: Array) -> Array:
     """`array`, moved if need be to where `other` is: the host or one of the GPUs."""
     if not on_gpu(other):
         return to_host(array)
-    with at_home(other):
+    with on_device_of(other):
         return to_current_gpu(array)

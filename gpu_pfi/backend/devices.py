@@ -91,7 +91,7 @@ class Device:
         yield
 
     @contextmanager
-    def side_by_side(self) -> Iterator[None]:
+    def own_stream(self) -> Iterator[None]:
         """Held by a worker thread for one task, which is complete when the block ends."""
         yield
 
@@ -189,7 +189,7 @@ class Gpu(Device):
                 yield
 
     @contextmanager
-    def side_by_side(self) -> Iterator[None]:
+    def own_stream(self) -> Iterator[None]:
         # A stream for each task lets its copies overlap another's kernels. Streams are reused, as
         # CuPy keeps freed memory for the stream that it was used on.
         idle = _IDLE_STREAMS[self.index]
@@ -209,7 +209,7 @@ class Gpu(Device):
         self.xp.cuda.get_current_stream().synchronize()
 
 
-def holding(gpu_index: int | None) -> Device:
+def device_of(gpu_index: int | None) -> Device:
     """The device that some data is on."""
     return Device() if gpu_index is None else Gpu(gpu_index)
 

@@ -28,7 +28,7 @@ def in_order(
         return
 
     def complete(task: Task) -> Answer:
-        with device.side_by_side():
+        with device.own_stream():
             return work(task)
 
     # scikit-learn keeps its settings for each thread, and some change what a pipeline returns.

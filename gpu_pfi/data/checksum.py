@@ -13,11 +13,11 @@ import numpy as np
 from gpu_pfi.backend.arrays import (
     Array,
     HostArray,
-    at_home,
-    beside,
     is_instance,
     namespace,
+    on_device_of,
     on_gpu,
+    to_device_of,
     to_host,
 )
 from gpu_pfi.data import as_table
@@ -63,8 +63,8 @@ def _take(values: Any, rows: HostArray) -> Any:
         return as_table(values).view(rows)
     if is_instance(values, "pyarrow", "Array", "ChunkedArray"):
         return without_views(values).take(rows)
-    with at_home(values):
-        return values[beside(rows, values)]
+    with on_device_of(values):
+        return values[to_device_of(rows, values)]
 
 
 class _Total:
@@ -181,7 +181,7 @@ def _gpu_sums(array: Array) -> HostArray:
     if not array.size:
         return np.empty(0)
     xp, word = namespace(array), np.dtype(f"u{min(array.itemsize, 4)}")
-    with at_home(array):
+    with on_device_of(array):
         array = array.T if array.flags.f_contiguous else array
         array = array.reshape(-1) if array.flags.c_contiguous else array
         step = math.ceil(GPU_BLOCK / (array.size // len(array)))

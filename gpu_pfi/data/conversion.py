@@ -211,13 +211,13 @@ def _frame_values(frame: Any, argument: str) -> Array:
     columns = [series_values(column) for column in series]
     if len(columns) == 1:
         return columns[0][:, None]
-    numbers = side_by_side(columns)
+    numbers = stack_columns(columns)
     if numbers is not None:
         return numbers
     return _marking_gaps(np.stack([to_host(column).astype(object) for column in columns], axis=1))
 
 
-def side_by_side(columns: Sequence[Array]) -> Array | None:
+def stack_columns(columns: Sequence[Array]) -> Array | None:
     """Columns of numbers as one matrix; None if no dtype holds them all exactly."""
     if any(column.dtype.kind not in "biuf" for column in columns):
         return None

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray
-from gpu_pfi.backend.devices import Device, Gpu, holding
+from gpu_pfi.backend.devices import Device, Gpu, device_of
 from gpu_pfi.backend.threads import blocks, do_all
 from gpu_pfi.data import Table, as_table
 from gpu_pfi.data.features import Columns, resolve_features
-from gpu_pfi.data.targets import Observed, Targets, Unscorable
+from gpu_pfi.data.targets import RowData, Targets, Unscorable
 from gpu_pfi.models import Model
 from gpu_pfi.options import Options, count_samples
 from gpu_pfi.shuffles.conditional import find_strata
@@ -57,24 +57,24 @@ def check_enough_rows(n_rows: int) -> None:
         raise Unscorable(f"X has {n_rows} rows, and shuffling needs at least 2.")
 
 
-def prepare(X: Any, y: Any, options: Options, given_donors: HostArray | None = None) -> "Prepared":
+def prepare(X: Any, y: Any, options: Options, given_donors: HostArray | None = None) -> "Dataset":
     given = as_table(X)
-    with holding(given.gpu_index).active():
+    with device_of(given.gpu_index).active():
         table, y = take_out_target(given, y)
         check_enough_rows(table.n_rows)
-        observed = Observed.checked(y, options.sample_weight, table.n_rows)
+        row_data = RowData.checked(y, options.sample_weight, table.n_rows)
         names, groups = resolve_features(options.features, table)
         rows = sampled_rows(table.n_rows, options)
         if rows is not None:
-            table, observed = table.take(rows), observed.take(rows)
-    return Prepared(options, table, observed, names, groups, table.n_rows, rows, given_donors)
+            table, row_data = table.take(rows), row_data.take(rows)
+    return Dataset(options, table, row_data, names, groups, table.n_rows, rows, given_donors)
 
 
 @dataclass(eq=False, repr=False)
-class Prepared:
+class Dataset:
     options: Options
     table: Table
-    observed: Observed
+    row_data: RowData
     names: list[Hashable]
     groups: list[HostArray]
 
@@ -105,11 +105,11 @@ class Prepared:
             return kept
 
     def labels(self) -> HostArray:
-        return self.observed.labels()
+        return self.row_data.labels()
 
     def targets(self, classes: HostArray | None, device: Device) -> Targets:
         key = "targets", None if classes is None else tuple(classes.tolist())
-        return self._keep(key, device, lambda: Targets(self.observed, classes, device))
+        return self._keep(key, device, lambda: Targets(self.row_data, classes, device))
 
     def table_on(self, device: Device, memory: int) -> Table:
         """The table where a device reads it best. Data too large for a GPU stays on the host."""

@@ -14,12 +14,12 @@ import numpy as np
 from gpu_pfi.backend.arrays import (
     Array,
     HostArray,
-    at_home,
-    beside,
     is_instance,
     namespace,
+    on_device_of,
     on_gpu,
     to_current_gpu,
+    to_device_of,
     to_host,
 )
 from gpu_pfi.data.conversion import as_array, tensor_view
@@ -109,13 +109,13 @@ class DenseTable(Table):
         self.gpu_index = values.device.id if on_gpu(values) else None
 
     def view(self, rows: Rows) -> Any:
-        with at_home(self._values):
+        with on_device_of(self._values):
             return self._decoded(self._rows(rows))
 
     def stack(self, rows: Rows, copies: int = 1) -> Stack:
         part = self._rows(rows)
         xp = namespace(part)
-        with at_home(part):
+        with on_device_of(part):
             if copies == 1 and not isinstance(rows, slice):
                 buffer = xp.ascontiguousarray(part)
             else:
@@ -128,7 +128,7 @@ class DenseTable(Table):
 
     def codes(self, columns: HostArray, rows: slice) -> Array:
         part = self._values[rows]
-        with at_home(part):
+        with on_device_of(part):
             return joint_codes(
                 value_codes(self._decoded(part[(slice(None), *step, column)]))
                 for column in columns.tolist()
@@ -136,7 +136,7 @@ class DenseTable(Table):
             )
 
     def column(self, position: int) -> Array:
-        with at_home(self._values):
+        with on_device_of(self._values):
             values = self._decoded(self._values[..., position])
         return values.astype(object) if values.dtype.kind in "UST" else values
 
@@ -145,15 +145,15 @@ class DenseTable(Table):
 
     def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
         values, moveaxis = self._rows(rows), namespace(self._values).moveaxis
-        with at_home(values):
-            columns, donors = beside(columns, values), beside(donors, values)
+        with on_device_of(values):
+            columns, donors = to_device_of(columns, values), to_device_of(donors, values)
             moveaxis(values, -1, 1)[:, columns] = moveaxis(self._values, -1, 1)[donors, columns]
         return self._holding(values)
 
     def drop(self, position: int) -> Table:
         kept = np.delete(np.arange(len(self.names)), position)
         names = [self.names[column] for column in kept.tolist()] if self.named else None
-        with at_home(self._values):
+        with on_device_of(self._values):
             return type(self)(self._values[..., _as_index(kept, self._values)], self._wrap, names)
 
     def on_host(self) -> Table:
@@ -176,8 +176,10 @@ class DenseTable(Table):
 
     def _rows(self, rows: Rows) -> Array:
         # Indexing, unlike `numpy.take`, does not first copy an array that is not contiguous.
-        with at_home(self._values):
-            return self._values[rows if isinstance(rows, slice) else beside(rows, self._values)]
+        with on_device_of(self._values):
+            return self._values[
+                rows if isinstance(rows, slice) else to_device_of(rows, self._values)
+            ]
 
     def _gather(self, columns: Columns, donors: Array) -> Array:
         if isinstance(columns, slice):
@@ -215,7 +217,7 @@ class BufferStack(Stack):
 
     @contextmanager
     def swapped(self, swaps: Sequence[Swap]) -> Iterator[Any]:
-        with at_home(self._buffer):  # The model computes there too.
+        with on_device_of(self._buffer):  # The model computes there too.
             self._swap(swaps)
             yield self._wrap(self._buffer)
 
@@ -231,7 +233,7 @@ class BufferStack(Stack):
                 columns = _as_index(swap.columns, buffer)
                 self._displaced[place] = swap.at, columns, buffer[swap.at, ..., columns].copy()
             at, columns, _ = self._displaced[place]
-            buffer[at, ..., columns] = self._gather(columns, beside(swap.donors, buffer))
+            buffer[at, ..., columns] = self._gather(columns, to_device_of(swap.donors, buffer))
 
 
 def _repeat(part: Array, copies: Array) -> None:
@@ -247,7 +249,7 @@ def _as_index(columns: HostArray, array: Array) -> Columns:
     positions = columns.tolist()
     if positions and positions == list(range(positions[0], positions[0] + len(positions))):
         return slice(positions[0], positions[-1] + 1)
-    return beside(columns, array)
+    return to_device_of(columns, array)
 
 
 def detached(values: Array) -> Array:

@@ -14,8 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, beside, is_instance, namespace, sole_dtype
-from gpu_pfi.data.conversion import series_values, side_by_side, without_views
+from gpu_pfi.backend.arrays import (
+    Array,
+    HostArray,
+    is_instance,
+    namespace,
+    sole_dtype,
+    to_device_of,
+)
+from gpu_pfi.data.conversion import series_values, stack_columns, without_views
 from gpu_pfi.data.dense import (
     BufferStack,
     Columns,
@@ -116,7 +123,7 @@ class _FrameTable(Table):
     def on_gpu(self) -> Table:
         if not self._all_numeric():
             return self
-        values = side_by_side([self.column(position) for position in range(len(self.names))])
+        values = stack_columns([self.column(position) for position in range(len(self.names))])
         if values is None:
             return self
         # LightGBM rounds an array of integers to float32, but not a frame of them.
@@ -137,7 +144,7 @@ class _FrameTable(Table):
         xp = np if self.gpu_index is None else sys.modules["cupy"]
         if isinstance(rows, slice):
             return xp.tile(xp.arange(*rows.indices(self.n_rows)), copies)
-        return xp.tile(beside(rows, xp.empty(0)).astype(np.int64), copies)
+        return xp.tile(to_device_of(rows, xp.empty(0)).astype(np.int64), copies)
 
     @abstractmethod
     def _rows(self, rows: Rows) -> Any:
@@ -175,7 +182,7 @@ class _FrameStack(Stack):
             for column in columns.tolist():
                 if column not in sources:
                     sources[column] = self._positions.copy()
-                sources[column][at] = beside(donors, self._positions)
+                sources[column][at] = to_device_of(donors, self._positions)
         yield self._build(sources)
 
 

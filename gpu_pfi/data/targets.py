@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, beside, namespace, on_gpu, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_device_of, to_host
 from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.data import as_vector
 
@@ -50,18 +50,18 @@ def is_missing(values: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Observed:
+class RowData:
     """y as the user gave it, with a column for each target, and the weights. On either side."""
 
     y: Array
     weights: Array | None
 
     @classmethod
-    def checked(cls, y: Any, sample_weight: Any, n_rows: int) -> "Observed":
+    def checked(cls, y: Any, sample_weight: Any, n_rows: int) -> "RowData":
         return cls.checked_part(y, sample_weight, n_rows).with_some_weight()
 
     @classmethod
-    def checked_part(cls, y: Any, sample_weight: Any, n_rows: int) -> "Observed":
+    def checked_part(cls, y: Any, sample_weight: Any, n_rows: int) -> "RowData":
         """For some of the rows, which may all have weight 0."""
         if y is None:
             raise TypeError("y is None. Pass the targets, or the name of a column of X.")
@@ -88,16 +88,16 @@ class Observed:
             )
         return cls(values, weights.reshape(n_rows))
 
-    def with_some_weight(self) -> "Observed":
+    def with_some_weight(self) -> "RowData":
         if self.weights is not None and not self.weights.any():
             raise Unscorable("sample_weight is 0 in every row. Give some rows a positive weight.")
         return self
 
-    def take(self, rows: HostArray) -> "Observed":
-        weights = None if self.weights is None else self.weights[beside(rows, self.weights)]
+    def take(self, rows: HostArray) -> "RowData":
+        weights = None if self.weights is None else self.weights[to_device_of(rows, self.weights)]
         if weights is not None and not weights.any():
             raise Unscorable("sample_weight is 0 in all the rows chosen. Choose more rows.")
-        return Observed(self.y[beside(rows, self.y)], weights)
+        return RowData(self.y[to_device_of(rows, self.y)], weights)
 
     @cached_property
     def _factorised(self) -> tuple[HostArray, Array]:
@@ -118,7 +118,7 @@ class Observed:
         labels, codes = self._factorised
         position = {label: number for number, label in enumerate(classes)}
         known = np.array([position[label] for label in labels.tolist()], np.int32)
-        return beside(known, codes)[codes].reshape(self.y.shape)
+        return to_device_of(known, codes)[codes].reshape(self.y.shape)
 
 
 def _as_numbers(values: Array, argument: str) -> Array:
@@ -134,31 +134,31 @@ def _as_numbers(values: Array, argument: str) -> Array:
 class Targets:
     """What a model's predictions are scored against, on the device."""
 
-    def __init__(self, observed: Observed, classes: HostArray | None, device: Device) -> None:
-        if on_gpu(observed.y) and device != Gpu(observed.y.device.id):
-            weights = None if observed.weights is None else to_host(observed.weights)
-            observed = Observed(to_host(observed.y), weights)
-        self.observed, self.device = observed, device
-        self.n_rows, self.n_targets = observed.y.shape
-        self.weights = device.put(np.empty(0) if observed.weights is None else observed.weights)
+    def __init__(self, row_data: RowData, classes: HostArray | None, device: Device) -> None:
+        if on_gpu(row_data.y) and device != Gpu(row_data.y.device.id):
+            weights = None if row_data.weights is None else to_host(row_data.weights)
+            row_data = RowData(to_host(row_data.y), weights)
+        self.row_data, self.device = row_data, device
+        self.n_rows, self.n_targets = row_data.y.shape
+        self.weights = device.put(np.empty(0) if row_data.weights is None else row_data.weights)
         """float64; empty for equal weights."""
         self.total_weight = float(self.weights.sum()) if len(self.weights) else float(self.n_rows)
 
         self.classes: list[Hashable] = [] if classes is None else classes.tolist()
         """The model's classes; empty for regression."""
         if classes is not None:
-            check_labels(observed.labels(), classes)
+            check_labels(row_data.labels(), classes)
 
     @cached_property
     def truth(self) -> Array:
         """(targets, rows): float64 values, or int32 positions of classes."""
         if self.classes:
-            return self.device.put(self.observed.positions(self.classes).T)
-        return self.device.put(_as_numbers(self.observed.y, "y").T)
+            return self.device.put(self.row_data.positions(self.classes).T)
+        return self.device.put(_as_numbers(self.row_data.y, "y").T)
 
     @property
     def nbytes(self) -> int:
-        return int(8 * self.observed.y.size + self.weights.nbytes)
+        return int(8 * self.row_data.y.size + self.weights.nbytes)
 
     def mean(self, values: Array) -> Array:
         """The weighted mean over the last axis, which is the rows."""

@@ -65,7 +65,7 @@ class Engine(ABC):
     batch: int
     """How many (variant, row) pairs to work on at once."""
 
-    held = 0
+    resident_bytes = 0
     """The bytes that it keeps for the whole run."""
 
     good_rows = 1

@@ -93,7 +93,7 @@ def _covering_rows(engine: MarginEngine) -> tuple[Mixture, int]:
     each = engine.encoded.piece_row_bytes + 3 * job.table.row_bytes + 48 * len(columns)
     each += 32 * engine.n_outputs * (len(engine.used) + 1)
     ample = max(AMPLE_BYTES // each, FEWEST_ROWS // 2)
-    room = max(min((job.memory - engine.held) // (2 * each), ample), 4)
+    room = max(min((job.memory - engine.resident_bytes) // (2 * each), ample), 4)
     # A sixteenth of the rows keeps the check small beside the run.
     most = min(max(n_rows // 16, ROWS_FOR_ALL_BINS), MOST_ROWS, 2 * n_rows, room // 2)
     sizes = max(FEWEST_ROWS, min(engine.rows_to_check, n_rows // 32)), most

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, beside, is_sparse, namespace, on_gpu, to_host
+from gpu_pfi.backend.arrays import Array, is_sparse, namespace, on_gpu, to_device_of, to_host
 from gpu_pfi.backend.devices import Gpu, Workspace
 from gpu_pfi.backend.threads import blocks, do_all
 from gpu_pfi.data import Rows, Table
@@ -52,12 +52,15 @@ class Encoded:
         self.dtype, self.width = np.dtype(dtype or values.dtype), values.shape[1]
         size = table.n_rows * self.width * self.dtype.itemsize
         self.whole: Array | None = None
-        self.held = 0
+        self.resident_bytes = 0
         is_same = not store and _is_same(values, rows) and on_gpu(values) == gpu
         if is_same:
             self.whole = table.view(slice(0, table.n_rows))
         elif size <= job.memory // 3 and (size <= LARGEST_GROWTH or not is_sparse(rows)):
-            self.whole, self.held = device.xp.empty((table.n_rows, self.width), self.dtype), size
+            self.whole, self.resident_bytes = (
+                device.xp.empty((table.n_rows, self.width), self.dtype),
+                size,
+            )
 
         def read(part: slice) -> None:
             """Every row is read before the run, which is also what refuses bad values."""
@@ -118,7 +121,7 @@ class Encoded:
 
 
 def _copy(values: Array, out: Array) -> None:
-    out[...] = beside(values, out)
+    out[...] = to_device_of(values, out)
 
 
 def _is_same(values: Array, rows: Any) -> bool:

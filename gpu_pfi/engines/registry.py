@@ -24,7 +24,7 @@ from gpu_pfi.models.readers import read
 Found = TypeVar("Found")
 
 
-class Reading:
+class ParsedModel:
     """A model, with what has been read from it. Tables with the same columns can share one."""
 
     def __init__(self, model: Model, names: Sequence[Hashable]) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, Self, Unpack
 
-from gpu_pfi.backend.devices import Device, holding
-from gpu_pfi.data.dataset import Prepared, prepare
+from gpu_pfi.backend.devices import Device, device_of
+from gpu_pfi.data.dataset import Dataset, prepare
 from gpu_pfi.data.pairing import check_same_order
 from gpu_pfi.engines.linear.fused import can_sum_at_once, run_summed_at_once
-from gpu_pfi.engines.registry import Reading
+from gpu_pfi.engines.registry import ParsedModel
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.evaluation import placing
 from gpu_pfi.evaluation.fallback import allow_stacked, on_fastest
@@ -22,7 +22,7 @@ from gpu_pfi.execution.tiling import TooLittleMemory
 from gpu_pfi.metrics import selection
 from gpu_pfi.metrics.base import CallingScorer, Scorer
 from gpu_pfi.models import Model, adapt, check_columns
-from gpu_pfi.options import Keywords, checked_options
+from gpu_pfi.options import OptionKeywords, checked_options
 from gpu_pfi.results import Result
 
 FEW_ROWS = 8
@@ -32,7 +32,7 @@ FEW_ROWS = 8
 class Evaluation:
     """Prepared data with its metrics. It keeps nothing of a model, and threads may share it."""
 
-    def __init__(self, data: Prepared) -> None:
+    def __init__(self, data: Dataset) -> None:
         self.data, self.options = data, data.options
         self._metrics = dict(selection.define_all(self.options.metric, self.options.pos_label))
         self.keys = list(self._metrics)
@@ -41,7 +41,7 @@ class Evaluation:
         check_results_fit(data, len(self.keys))
 
     @classmethod
-    def of(cls, X: Any, y: Any, **options: Unpack[Keywords]) -> Self:
+    def of(cls, X: Any, y: Any, **options: Unpack[OptionKeywords]) -> Self:
         check_same_order(X, y, "y")
         check_same_order(X, options.get("sample_weight"), "sample_weight")
         return cls(prepare(X, y, checked_options(options)))
@@ -49,7 +49,7 @@ class Evaluation:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.data,)
 
-    def read(self, model: Any) -> Reading:
+    def read(self, model: Any) -> ParsedModel:
         """The model, checked against the data's columns. It is read when first evaluated."""
         adapted, table = adapt(model), self.data.table
         if getattr(table.view(slice(0, 0)) if not table.named else None, "ndim", 2) == 2:
@@ -65,19 +65,19 @@ class Evaluation:
 
         # A model that is not known may take nothing but all rows.
         fitting = max(int(self.options.memory_limit or 1 << 28) // (4 * table.row_bytes), FEW_ROWS)
-        with holding(table.gpu_index).active():
+        with device_of(table.gpu_index).active():
             adapted = adapted.for_data(whole)
-            settle = partial(adapted.settle, needs, self.data.labels)
+            infer_task = partial(adapted.infer_task, needs, self.data.labels)
             with adapted.predicting():
                 try:
-                    settled = settle(
+                    settled = infer_task(
                         partial(sample, min(self.options.batch_size or fitting, fitting))
                     )
                 except Exception as error:
                     if not is_out_of_memory(error):
                         raise
-                    settled = settle(partial(sample, FEW_ROWS))
-        return Reading(settled, table.names)
+                    settled = infer_task(partial(sample, FEW_ROWS))
+        return ParsedModel(settled, table.names)
 
     def bind_metrics(self, model: Model, device: Device) -> list[Scorer]:
         options = self.options
@@ -87,14 +87,14 @@ class Evaluation:
             selection.check_serves(scorer, options.exact, *self.by_row)
         return scorers
 
-    def evaluate(self, reading: Reading) -> dict[Hashable, Result]:
+    def evaluate(self, parsed: ParsedModel) -> dict[Hashable, Result]:
         """A result for each metric."""
-        device = placing.device_for(reading, self.data)
+        device = placing.device_for(parsed, self.data)
         with device.active(), progress_line(self.options.progress) as progress:
-            scorers = self.bind_metrics(reading.model, device)
+            scorers = self.bind_metrics(parsed.model, device)
             limit = int(self.options.memory_limit or device.free_memory() // 2)
             try:
-                found = self._run(reading, scorers, limit, progress)
+                found = self._run(parsed, scorers, limit, progress)
             except TooLittleMemory as shortage:
                 # With more memory, copies of the rows and shuffles take up to two thirds of it.
                 enough = 3 * (limit + shortage.args[0])
@@ -105,7 +105,7 @@ class Evaluation:
         return {key: found[scorer] for key, scorer in zip(self.keys, scorers, strict=True)}
 
     def _run(
-        self, reading: Reading, scorers: Sequence[Scorer], limit: int, progress: Progress
+        self, parsed: ParsedModel, scorers: Sequence[Scorer], limit: int, progress: Progress
     ) -> dict[Scorer, Result]:
         data, device, by_row = self.data, scorers[0].device, self.by_row
         donors, held = (None, 0) if self.options.exact else data.donors(device, limit)
@@ -114,7 +114,7 @@ class Evaluation:
 
         def attempt(fast: bool) -> tuple[list[Outcome], str]:
             make_engine = placing.fast_engine if fast else placing.stacked_engine
-            engine = make_engine(reading, data, job, limit)
+            engine = make_engine(parsed, data, job, limit)
             if donors is None and exact.has_closed_form(engine, predicted):
                 return exact.run_closed_form(engine, predicted, by_row), engine.name
             if donors and can_sum_at_once(engine, donors, predicted, by_row):
@@ -132,7 +132,7 @@ class Evaluation:
                 assert donors is not None
                 reason = "the metric calls the model itself"
                 allow_stacked(self.options.engine, reason)
-                placed = placing.for_model(reading, data, job)
-                outcome = run_caller(scorer, reading.model, placed, donors, progress)
+                placed = placing.for_model(parsed, data, job)
+                outcome = run_caller(scorer, parsed.model, placed, donors, progress)
                 found[scorer] = make_result(outcome, data, device.name, "stacked", reason)
         return found

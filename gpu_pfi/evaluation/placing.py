@@ -5,35 +5,35 @@ from dataclasses import replace
 
 from gpu_pfi.backend.device_choice import choose_device
 from gpu_pfi.backend.devices import Device
-from gpu_pfi.data.dataset import Prepared
+from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.engines.base import Engine, Job
-from gpu_pfi.engines.registry import Reading
+from gpu_pfi.engines.registry import ParsedModel
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.metrics.base import CallingScorer, Scorer
 from gpu_pfi.models.adapters.traits import may_use_gpu
 
-SMALL_THINGS = 1 << 16
+OVERHEAD_BYTES = 1 << 16
 TO_BUILD_AN_ENGINE = 1 << 17
 """In bytes."""
 
 
-def device_for(reading: Reading, data: Prepared) -> Device:
-    model, table, options = reading.model, data.table, data.options
-    fast = options.engine != "stacked" and not isinstance(reading.form, Unsupported)
+def device_for(parsed: ParsedModel, data: Dataset) -> Device:
+    model, table, options = parsed.model, data.table, data.options
+    fast = options.engine != "stacked" and not isinstance(parsed.form, Unsupported)
     given = model.gpu == "as given" and table.gpu_index is not None
     resident = table.gpu_index if model.gpu_index is None else model.gpu_index
     size = data.n_rows * len(data.groups) * (10 if options.exact else options.n_repeats)
     return choose_device(options.device, resident, fast or given or model.gpu == "able", size)
 
 
-def make_job(data: Prepared, scorers: Sequence[Scorer], limit: int, held: int) -> Job:
+def make_job(data: Dataset, scorers: Sequence[Scorer], limit: int, held: int) -> Job:
     """`held` bytes of the limit are taken already."""
     targets = scorers[0].targets
     # Each scorer keeps about as much again as the targets, and so do the codes of classes.
-    held += targets.nbytes * (2 + len(scorers)) + sum(scorer.held for scorer in scorers)
+    held += targets.nbytes * (2 + len(scorers)) + sum(scorer.resident_bytes for scorer in scorers)
     # Lists of columns, and the rows on which an engine is checked against the model.
     held += 400 * len(data.table.names) + min(128, 6 * data.table.n_rows) * data.table.row_bytes
-    free = limit - held - SMALL_THINGS
+    free = limit - held - OVERHEAD_BYTES
     return Job(
         data.table,
         data.groups,
@@ -49,36 +49,36 @@ def make_job(data: Prepared, scorers: Sequence[Scorer], limit: int, held: int) -
     )
 
 
-def fast_engine(reading: Reading, data: Prepared, job: Job, limit: int) -> Engine:
+def fast_engine(parsed: ParsedModel, data: Dataset, job: Job, limit: int) -> Engine:
     """Raises `Unsupported`."""
-    if isinstance(reading.form, Unsupported):  # before the table is moved for nothing
-        raise type(reading.form)(str(reading.form))
-    transforms = reading.split is not None and reading.split.transform is not None
-    placed = for_model(reading, data, job) if transforms else _on_device(data, job, limit)
-    return reading.fast_engine(placed, data.table, data.options.engine)
+    if isinstance(parsed.form, Unsupported):  # before the table is moved for nothing
+        raise type(parsed.form)(str(parsed.form))
+    transforms = parsed.split is not None and parsed.split.transform is not None
+    placed = for_model(parsed, data, job) if transforms else _on_device(data, job, limit)
+    return parsed.fast_engine(placed, data.table, data.options.engine)
 
 
-def stacked_engine(reading: Reading, data: Prepared, job: Job, limit: int) -> Engine:
-    able = reading.model.gpu == "able"
-    placed = _on_device(data, job, limit) if able else for_model(reading, data, job)
-    return reading.stacked_engine(_without_processes_on_gpu(reading, placed))
+def stacked_engine(parsed: ParsedModel, data: Dataset, job: Job, limit: int) -> Engine:
+    able = parsed.model.gpu == "able"
+    placed = _on_device(data, job, limit) if able else for_model(parsed, data, job)
+    return parsed.stacked_engine(_without_processes_on_gpu(parsed, placed))
 
 
-def for_model(reading: Reading, data: Prepared, job: Job) -> Job:
+def for_model(parsed: ParsedModel, data: Dataset, job: Job) -> Job:
     """The job with its table where the model's own code can read it."""
-    return _without_processes_on_gpu(reading, replace(job, table=data.table_for(reading.model)))
+    return _without_processes_on_gpu(parsed, replace(job, table=data.table_for(parsed.model)))
 
 
-def _without_processes_on_gpu(reading: Reading, job: Job) -> Job:
+def _without_processes_on_gpu(parsed: ParsedModel, job: Job) -> Job:
     """Each process would open a CUDA context, and hold its own copy of the model there."""
-    model = reading.model
+    model = parsed.model
     places = job.table.gpu_index, model.gpu_index, model.ready_on
     if job.n_processes > 1 and (places != (None,) * 3 or may_use_gpu(model.original)):
         return replace(job, n_processes=1)
     return job
 
 
-def _on_device(data: Prepared, job: Job, limit: int) -> Job:
+def _on_device(data: Dataset, job: Job, limit: int) -> Job:
     table = data.table_on(job.device, limit)
     copied = table.gpu_index != data.table.gpu_index and table.gpu_index is not None
     return replace(job, table=table, memory=job.memory - copied * table.n_rows * table.row_bytes)

@@ -4,14 +4,14 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from gpu_pfi.backend.devices import Device
-from gpu_pfi.data.dataset import Prepared
+from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.execution.outcome import Outcome
 from gpu_pfi.inference.intervals import confidence_intervals
 from gpu_pfi.metrics.selection import is_several
 from gpu_pfi.results import Comparison, Result
 
 
-def check_results_fit(data: Prepared, n_metrics: int) -> None:
+def check_results_fit(data: Dataset, n_metrics: int) -> None:
     options = data.options
     repeats = 1 if options.exact else options.n_repeats
     cells = 16 * repeats + data.table.n_rows * options.per_row
@@ -24,7 +24,7 @@ def check_results_fit(data: Prepared, n_metrics: int) -> None:
 
 
 def make_result(
-    outcome: Outcome, data: Prepared, device: str, engine: str, reason: str | None
+    outcome: Outcome, data: Dataset, device: str, engine: str, reason: str | None
 ) -> Result:
     scorer, options = outcome.scorer, data.options
     result = Result(

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_pfi.data.checksum import checksum
 from gpu_pfi.evaluation.evaluation import Evaluation
-from gpu_pfi.options import Keywords, checked_seed
+from gpu_pfi.options import OptionKeywords, checked_seed
 
 SMALL_SAMPLE = 1 / 8
 """Gathering a larger share of the rows costs more than reading all of them where they lie."""
@@ -18,7 +18,7 @@ SMALL_SAMPLE = 1 / 8
 class Watch:
     """Holds the user's own objects, and prepares them again when their checksums change."""
 
-    def __init__(self, X: Any, y: Any, **options: Unpack[Keywords]) -> None:
+    def __init__(self, X: Any, y: Any, **options: Unpack[OptionKeywords]) -> None:
         self._X, self._y, self._options = X, y, repeatable(options)
         self._lock = threading.Lock()
         self._prepare()
@@ -54,7 +54,7 @@ def _columns(X: Any) -> list[Hashable]:
     return list(X.columns) if hasattr(type(X), "iloc") and X.ndim == 2 else []
 
 
-def repeatable(options: Keywords) -> Keywords:
+def repeatable(options: OptionKeywords) -> OptionKeywords:
     """Options that mean the same each time: the seed is drawn, and lists are our own."""
     options = options.copy()
     options["seed"] = checked_seed(options.get("seed"))

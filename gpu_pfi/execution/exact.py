@@ -96,7 +96,7 @@ def run_closed_form(engine: Engine, scorers: Sequence[Scorer], by_row: RowOption
     contribution, so the mean over donors needs only their moments or their order."""
     assert isinstance(engine, LinearEngine)
     row_bytes = 8 * (6 * engine.n_outputs + 12)
-    require_memory(engine.job, engine.held + row_bytes * engine.job.table.n_rows)
+    require_memory(engine.job, engine.resident_bytes + row_bytes * engine.job.table.n_rows)
     outcomes = [Outcome(scorer, len(engine.job.groups), 1, by_row) for scorer in scorers]
     margins = engine.contribution(None)
     for outcome in outcomes:

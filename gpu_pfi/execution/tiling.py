@@ -44,7 +44,7 @@ def make_plan(
     engine: Engine, donors: Donors, scorers: Sequence[Scorer], n_variants: int, by_row: bool
 ) -> Plan:
     job, n_rows = engine.job, donors.n_rows
-    left = job.memory - job.owed - engine.held
+    left = job.memory - job.owed - engine.resident_bytes
     # Each variant of a sweep has its place in some lists, and its sums with their finishing.
     n_sums = sum(scorer.n_sums for scorer in scorers)
     per_feature = math.ceil(n_variants / max(len(engine.used), 1))

@@ -16,7 +16,7 @@ from gpu_pfi.inference.influence import Influence, Moments
 from gpu_pfi.inference.sample_size import SampleSize, sample_size
 from gpu_pfi.metrics.base import Scorer
 from gpu_pfi.metrics.losses import Accuracy, Brier
-from gpu_pfi.metrics.ranking import RocArea
+from gpu_pfi.metrics.ranking import RocAuc
 
 FEWEST_ROWS = 8
 """On normal data, 95% intervals cover 90% from ten rows and 80% from five."""
@@ -112,7 +112,7 @@ def _bounds(
         least[unknown] = np.maximum(least[unknown], missed * bound.row)
 
     # AUC is a mean over each class's rows, so the rarer class is its sample.
-    n_rows = min(size.rows, size.rare_rows) if isinstance(scorer, RocArea) else size.rows
+    n_rows = min(size.rows, size.rare_rows) if isinstance(scorer, RocAuc) else size.rows
     # The squared errors have the correction n / (n - 1) of all rows, and need that of these.
     correction = math.sqrt(n_rows / (n_rows - 1) * (1 - 1 / scorer.targets.n_rows))
     # The spread among a few rows may be small by chance, and then the kurtosis does not show them.
@@ -154,7 +154,7 @@ def _quantiles(
 
 
 def _loss_bound(scorer: Scorer, size: SampleSize) -> _Bound | None:
-    if isinstance(scorer, RocArea):
+    if isinstance(scorer, RocAuc):
         return _Bound(1.0, 1 / size.rare_rows + 1 / size.rows, always=False)
     if isinstance(scorer, Accuracy):
         return _Bound(1.0, 2 / size.rows, always=True)
@@ -173,7 +173,7 @@ def _too_few_rows(scorer: Scorer, size: SampleSize) -> str | None:
             f"Under sample_weight the rows count as {size.rows:.2g} of equal weight, and an "
             f"interval needs {FEWEST_ROWS}. Pass more rows of great weight."
         )
-    if isinstance(scorer, RocArea) and round(size.rare_rows) < 2:
+    if isinstance(scorer, RocAuc) and round(size.rare_rows) < 2:
         return (
             "The rarer class counts as one row, and an interval for AUC needs two or more. Pass "
             "more rows of that class."

@@ -9,12 +9,12 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Device, Gpu
-from gpu_pfi.comparing import side_by_side
-from gpu_pfi.engines.registry import Reading
+from gpu_pfi.comparing import as_comparison
+from gpu_pfi.engines.registry import ParsedModel
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.evaluation.reporting import as_asked
 from gpu_pfi.evaluation.watch import Watch, repeatable
-from gpu_pfi.options import Keywords, is_whole, require
+from gpu_pfi.options import OptionKeywords, is_whole, require
 from gpu_pfi.results import Comparison, Result
 
 MEMORY_LIMIT = 1 << 29
@@ -33,7 +33,7 @@ class Recorder:
         *,
         every: int,
         on_result: OnResult | None = None,
-        **options: Unpack[Keywords],
+        **options: Unpack[OptionKeywords],
     ) -> None:
         require(is_whole(every, 1), "every", every, "a whole number from 1 up")
         if on_result is not None and not callable(on_result):
@@ -52,7 +52,7 @@ class Recorder:
     @property
     def history(self) -> Comparison:
         """The results of the latest fit by step; with several metrics, by `(step, metric)`."""
-        return side_by_side(self._results, self._metric, "step")
+        return as_comparison(self._results, self._metric, "step")
 
     @cached_property
     def _watch(self) -> Watch:
@@ -95,7 +95,7 @@ class Recorder:
         """Call `work` on the model in such a way that its training cannot notice."""
         raise NotImplementedError
 
-    def _read(self, model: Any) -> Reading:
+    def _read(self, model: Any) -> ParsedModel:
         return self._evaluation.read(model)
 
     def _check(self, model: Any) -> None:
@@ -112,7 +112,7 @@ class Recorder:
 
     def _labels_of(self, n_classes: int, classes: HostArray | None) -> HostArray:
         """What y calls the classes that a Booster numbers."""
-        labels = self._evaluation.data.observed.labels() if classes is None else classes
+        labels = self._evaluation.data.row_data.labels() if classes is None else classes
         if len(labels) != n_classes:
             raise ValueError(
                 f"The model has {n_classes} classes, but {'y' if classes is None else 'classes'} "

@@ -9,7 +9,7 @@ import psutil
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
 from gpu_pfi.models import adapt
-from gpu_pfi.options import Keywords
+from gpu_pfi.options import OptionKeywords
 
 with installed_by("lightgbm"):
     import lightgbm
@@ -54,7 +54,7 @@ class ImportanceCallback(Recorder):
         every: int,
         on_result: OnResult | None = None,
         classes: Any = None,
-        **options: Unpack[Keywords],
+        **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(X, y, every=every, on_result=on_result, **options)
         self._classes = checked_classes(classes)

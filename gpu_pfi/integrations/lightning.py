@@ -8,7 +8,7 @@ from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder
 from gpu_pfi.models import Predictor
 from gpu_pfi.models.adapters.functions import Returns
-from gpu_pfi.options import Keywords, require
+from gpu_pfi.options import OptionKeywords, require
 
 with installed_by("lightning"):
     import torch
@@ -57,7 +57,7 @@ class ImportanceCallback(Recorder, Callback):  # type: ignore[misc]
         output: Returns | None = None,
         classes: Any = None,
         forward: Callable[[Any, Any], Any] | None = None,
-        **options: Unpack[Keywords],
+        **options: Unpack[OptionKeywords],
     ) -> None:
         require(unit in ("step", "epoch"), "unit", unit, '"step" or "epoch"')
         require(output is not None or classes is None, "classes", classes, "output= with it")

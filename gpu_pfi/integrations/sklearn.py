@@ -238,16 +238,16 @@ def _on_engines(
     checked = checked_options(options | {"n_repeats": len(donors), "seed": 0})
     try:
         evaluation = Evaluation(prepare(table, y, checked, donors))
-        reading = evaluation.read(estimator)
-        bound = evaluation.bind_metrics(reading.model, Device())
+        parsed = evaluation.read(estimator)
+        bound = evaluation.bind_metrics(parsed.model, Device())
     except (TypeError, ValueError):
         return None  # scikit-learn accepts more, such as one row or negative weights.
     # The engines run a metric that is not built in on one thread, and workers on all.
     on_one_thread = not all(each.thread_safe for each in bound)
-    if n_jobs > 1 and on_one_thread and not isinstance(reading.form, Forest):
+    if n_jobs > 1 and on_one_thread and not isinstance(parsed.form, Forest):
         return None
     # Score the baseline first, so that bad input raises scikit-learn's own error. BLAS threads
     # would spin on for 0.1 s afterwards, beside a fast engine's own.
-    with ONE_BLAS_THREAD.held() if isinstance(reading.form, Linear) else nullcontext():
+    with ONE_BLAS_THREAD.held() if isinstance(parsed.form, Linear) else nullcontext():
         score_baseline()
-    return evaluation.evaluate(reading)
+    return evaluation.evaluate(parsed)

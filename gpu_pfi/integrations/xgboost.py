@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any, Unpack
 
-from gpu_pfi.engines.registry import Reading
+from gpu_pfi.engines.registry import ParsedModel
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
 from gpu_pfi.integrations.xgboost_missing import trained_missing
@@ -15,7 +15,7 @@ from gpu_pfi.models.adapters.versions import check_xgboost_version
 from gpu_pfi.models.adapters.xgboost import XGBoostModel
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.readers.xgboost import with_missing
-from gpu_pfi.options import Keywords, require
+from gpu_pfi.options import OptionKeywords, require
 from gpu_pfi.warning import for_this_caller
 
 with installed_by("xgboost"):
@@ -61,7 +61,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         on_result: OnResult | None = None,
         classes: Any = None,
         missing: float | None = None,
-        **options: Unpack[Keywords],
+        **options: Unpack[OptionKeywords],
     ) -> None:
         check_xgboost_version()
         require(isinstance(missing, Real | None), "missing", missing, "a number or None")
@@ -96,16 +96,16 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         with ThreadPoolExecutor(1, initializer=for_this_caller()) as thread:
             return thread.submit(lambda: work(self._labelled(model))).result()
 
-    def _read(self, model: Any) -> Reading:
-        reading = super()._read(model)
-        if not math.isnan(self._marker) and isinstance(reading.form, Forest):
-            reading.form = with_missing(reading.form, self._marker)
-        return reading
+    def _read(self, model: Any) -> ParsedModel:
+        parsed = super()._read(model)
+        if not math.isnan(self._marker) and isinstance(parsed.form, Forest):
+            parsed.form = with_missing(parsed.form, self._marker)
+        return parsed
 
     def _labelled(self, booster: Any) -> Model:
         model = XGBoostModel(booster, self._marker)
         if model.classes is not None:
-            labels = self._evaluation.data.observed.labels().tolist()
+            labels = self._evaluation.data.row_data.labels().tolist()
             if self._classes is not None or not set(labels) <= set(model.classes.tolist()):
                 model.classes = self._labels_of(len(model.classes), self._classes)
         return model

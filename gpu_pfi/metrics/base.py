@@ -72,7 +72,7 @@ class Scorer:
     n_sums = 1
     """How many numbers it keeps of each variant."""
 
-    held = 0
+    resident_bytes = 0
     """The bytes that it keeps for the whole run, beyond one number for each target."""
 
     thread_safe = True

@@ -4,8 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gpu_pfi.metrics import confusion, ranking
-from gpu_pfi.metrics import losses as distances
+from gpu_pfi.metrics import confusion, losses, ranking
 from gpu_pfi.metrics.base import Definition
 from gpu_pfi.models import Output
 
@@ -23,15 +22,15 @@ _RANKED: tuple[Output, ...] = "decision", "probability"
 
 # Each metric, and the function of sklearn.metrics that it equals.
 _TABLE = [
-    (_error("mse", distances.SquaredError, "value"), "mean_squared_error"),
-    (_error("rmse", distances.RootSquaredError, "value"), "root_mean_squared_error"),
-    (_error("mae", distances.AbsoluteError, "value"), "mean_absolute_error"),
-    (_score("r2", distances.Determination, "value"), "r2_score"),
-    (_score("auc", ranking.RocArea, *_RANKED), "roc_auc_score"),
+    (_error("mse", losses.SquaredError, "value"), "mean_squared_error"),
+    (_error("rmse", losses.RootSquaredError, "value"), "root_mean_squared_error"),
+    (_error("mae", losses.AbsoluteError, "value"), "mean_absolute_error"),
+    (_score("r2", losses.R2, "value"), "r2_score"),
+    (_score("auc", ranking.RocAuc, *_RANKED), "roc_auc_score"),
     (_score("pr_auc", ranking.AveragePrecision, *_RANKED), "average_precision_score"),
-    (_error("logloss", distances.LogLoss, "logit", "probability"), "log_loss"),
-    (_error("brier", distances.Brier, "probability"), "brier_score_loss"),
-    (_score("accuracy", distances.Accuracy, "label"), "accuracy_score"),
+    (_error("logloss", losses.LogLoss, "logit", "probability"), "log_loss"),
+    (_error("brier", losses.Brier, "probability"), "brier_score_loss"),
+    (_score("accuracy", losses.Accuracy, "label"), "accuracy_score"),
     (_score("precision", confusion.Precision, "label"), "precision_score"),
     (_score("recall", confusion.Recall, "label"), "recall_score"),
     (_score("f1", confusion.F1, "label"), "f1_score"),

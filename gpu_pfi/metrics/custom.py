@@ -104,8 +104,8 @@ class _OnHost(Scorer):
         self._function = function
         # Copies of y, the weights and the predictions, and as much again for the function.
         self.bytes_per_prediction = 32 + 32 * max(len(targets.classes), targets.n_targets)
-        self._y = _flat(to_host(targets.observed.y))
-        weights = targets.observed.weights
+        self._y = _flat(to_host(targets.row_data.y))
+        weights = targets.row_data.weights
         self._weights = {} if weights is None else {"sample_weight": to_host(weights)}
 
     def _call(self, before: tuple[Any, ...], after: tuple[Any, ...]) -> float:
@@ -130,7 +130,7 @@ class _OfPredictions(_OnHost, WholeScorer):
         return np.asarray(classes)[columns] if self.output == "label" else columns
 
     def _mark_positive_rows(self) -> None:
-        positions = self.targets.observed.positions(self.targets.classes)
+        positions = self.targets.row_data.positions(self.targets.classes)
         self._y = (_flat(to_host(positions)) == self.positive).astype(int)
 
     @abstractmethod

@@ -14,7 +14,7 @@ from gpu_pfi_kernels.sums import CHUNK, TOGETHER, sum_distances
 _INFINITE_LOSS = 1e20
 
 
-class MeanDistance(SumScorer, RowLosses):
+class MeanLoss(SumScorer, RowLosses):
     """A subclass says what the distances are, and may turn their means into something else."""
 
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
@@ -43,7 +43,7 @@ class MeanDistance(SumScorer, RowLosses):
         pass
 
 
-class SquaredError(MeanDistance):
+class SquaredError(MeanLoss):
     squared = True
     bytes_per_prediction = 0
 
@@ -88,7 +88,7 @@ class RootSquaredError(_CurvedError):
         return Slopes(at_after, (at_after - at_before) * (baseline - before))
 
 
-class Determination(_CurvedError):
+class R2(_CurvedError):
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self._variance = to_host(targets.mean(self._deviations()))
@@ -113,7 +113,7 @@ class Determination(_CurvedError):
         return Slopes(1 / variance, change / variance**2 * (variance - self._deviations()[0]))
 
 
-class LogLoss(MeanDistance):
+class LogLoss(MeanLoss):
     """Probabilities are clipped, as in scikit-learn. Logits need no clipping."""
 
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
@@ -164,7 +164,7 @@ class LogLoss(MeanDistance):
         return xp.log1p(shifted.sum(axis=1) + xp.expm1(own)) - own
 
 
-class Brier(MeanDistance):
+class Brier(MeanLoss):
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self.check_one_target()
@@ -172,7 +172,7 @@ class Brier(MeanDistance):
         xp = self.device.xp
         scored = range(len(targets.classes)) if self.positive is None else [self.positive]
         self._indicators = xp.stack([targets.truth[0] == number for number in scored]).astype(float)
-        self.held = self._indicators.nbytes + self._indicators.size
+        self.resident_bytes = self._indicators.nbytes + self._indicators.size
 
     def distances(self, predictions: Array, rows: slice) -> Distances:
         if self.positive is not None:
@@ -183,7 +183,7 @@ class Brier(MeanDistance):
         return np.asarray(means.sum(axis=1))
 
 
-class Accuracy(MeanDistance):
+class Accuracy(MeanLoss):
     """With several targets, a row counts only if all of them are right."""
 
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:

@@ -36,7 +36,7 @@ class Ranking(WholeScorer):
         # Each class's rows are one stretch of this order, and the rest are the two around it.
         self._by_class = self.device.xp.argsort(targets.truth[0], kind="stable")
         counts = self.device.xp.bincount(targets.truth[0], None, len(targets.classes))
-        self.held = 16 * targets.n_rows
+        self.resident_bytes = 16 * targets.n_rows
         if self.device.xp is np and not len(targets.weights):  # it sorts in place, with no order
             self.bytes_per_prediction = 24
         self._edges = [0, *counts.cumsum().tolist()]
@@ -75,7 +75,7 @@ class AveragePrecision(Ranking):
     roc = False
 
 
-class RocArea(Ranking, RowLosses):
+class RocAuc(Ranking, RowLosses):
     """A row's loss is the share of the other side, positive or not, that it is ranked wrongly
     against, scaled so that each side weighs as much as all rows. Each then has the mean 1 - AUC."""
 

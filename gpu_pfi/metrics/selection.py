@@ -147,7 +147,7 @@ def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def needs_of(definitions: Collection[Definition | None]) -> list[Output] | None:
-    """Each metric's first choice of output, as `Model.settle` takes them."""
+    """Each metric's first choice of output, as `Model.infer_task` takes them."""
     needs = [each.outputs[0] for each in definitions if each and each.outputs]
     return needs if all(definitions) else None
 

@@ -29,13 +29,13 @@ class Model(ABC):
     """The user's object."""
 
     task: Literal["regression", "classification"] | None
-    """None where the model does not say, as with a bare function: see `settle`."""
+    """None where the model does not say, as with a bare function: see `infer_task`."""
 
     classes: HostArray | None
-    """In the model's own order. None for regression, or until `settle` has been called."""
+    """In the model's own order. None for regression, or until `infer_task` has been called."""
 
     outputs: frozenset[Output]
-    """What `predict` can be asked for. Empty until `settle` where the task is None."""
+    """What `predict` can be asked for. Empty until `infer_task` where the task is None."""
 
     off_scale: str | None = None
     """A clause that says why its values are not on the scale of y, so that "auto" must refuse."""
@@ -72,7 +72,7 @@ class Model(ABC):
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
         """Predict a container of rows, with as few calls of the model as these outputs need."""
 
-    def settle(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> "Model":
+    def infer_task(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> "Model":
         """A model whose task, classes and outputs are known; this one, if they are already.
 
         `needs` has the first choice of each metric, or is None for `metric="auto"`. `labels()`

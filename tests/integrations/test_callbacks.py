@@ -494,10 +494,8 @@ def test_lightning_trains_the_same(device):
 @lightning_advice
 def test_lightning_counts_epochs_and_takes_logits():
     labels = np.array(["low", "middle", "high"])
-    meaning = {"output": "logit", "classes": labels}
-    callback = library("lightning")[1](
-        X, labels[CODES], every=2, unit="epoch", **meaning, **OPTIONS
-    )
+    task = {"output": "logit", "classes": labels}
+    callback = library("lightning")[1](X, labels[CODES], every=2, unit="epoch", **task, **OPTIONS)
     module = fit_network([callback], classes=3, max_epochs=4)
     assert list(callback.history) == [2, 4]
     model = gpu_pfi.Predictor(module, output="logit")

@@ -44,7 +44,7 @@ LIGHTGBM = {"n_estimators": 5, "verbose": -1, "n_jobs": 1}
 
 
 def settled(model, y, needs=None, data=X):
-    return adapt(model).settle(needs, lambda: np.unique(y), lambda: data[:4])
+    return adapt(model).infer_task(needs, lambda: np.unique(y), lambda: data[:4])
 
 
 def predicted(model, output, data=X):

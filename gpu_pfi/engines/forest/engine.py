@@ -57,7 +57,9 @@ class ForestEngine(MarginEngine):
         self.sources = self.sources[packed.columns]
         # A few rows for each leaf of an average tree.
         self.rows_to_check = 4 * len(packed.trees.values) // len(packed.trees.first_channel)
-        self.held = self.encoded.held + packed.nbytes + 8 * len(packed.trees.nodes)
+        self.resident_bytes = (
+            self.encoded.resident_bytes + packed.nbytes + 8 * len(packed.trees.nodes)
+        )
         self._merge_groups()
         self._costs = self._row_nanoseconds()
 
@@ -86,7 +88,7 @@ class ForestEngine(MarginEngine):
                 self.sources[columns] = UNMIXED
         self._packed, self._columns = merged.packed, [columns[:1] for columns in self._columns]
         self._sizes = np.minimum(self._sizes, 1)
-        self.held += merged.packed.nbytes
+        self.resident_bytes += merged.packed.nbytes
         self._upload()
 
     def examples(self) -> Examples:

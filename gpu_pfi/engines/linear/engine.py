@@ -33,7 +33,7 @@ class LinearEngine(MarginEngine):
         self.used = np.flatnonzero([len(columns) for columns in self.columns])
         self._weights = form.weights
         self._read_rows(form)
-        self.held = self.encoded.held
+        self.resident_bytes = self.encoded.resident_bytes
 
         self.rounder = 0.0
         if job.outputs != {"value"}:  # ties matter only to classes

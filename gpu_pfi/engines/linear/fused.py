@@ -38,7 +38,7 @@ def can_sum_at_once(
         and engine.encoded.whole is not None
         and all(len(columns) <= 1 for columns in engine.columns)
         and 8 * len(engine.used) >= width
-        and needed <= engine.job.memory - engine.job.owed - engine.held
+        and needed <= engine.job.memory - engine.job.owed - engine.resident_bytes
     )
 
 

@@ -55,7 +55,7 @@ class _SparseRows:
     def __init__(self, table: Table, encode: Callable[[Any], Any]) -> None:
         self._encode = encode
         self.matrix = self.of(table)
-        self.held = 3 * (self.matrix.data.nbytes + self.matrix.indices.nbytes)
+        self.resident_bytes = 3 * (self.matrix.data.nbytes + self.matrix.indices.nbytes)
         self.width = self.matrix.shape[1]
         self.piece_row_bytes = ENTRY_BYTES * (int(self.matrix.nnz) // table.n_rows + 1)
 

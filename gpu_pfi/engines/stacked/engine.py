@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, beside, namespace, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of, to_host
 from gpu_pfi.backend.threads import ONE_BLAS_THREAD, blocks, one_openmp_thread
 from gpu_pfi.data import Rows, Swap, Table
 from gpu_pfi.engines.agreement import agree
@@ -55,7 +55,7 @@ class StackedEngine(Engine):
         self._model, self._table, self._groups = model, table, groups
         self._on_host = table.gpu_index is None
         self.used = np.flatnonzero([len(group) for group in groups])
-        self.held = 0 if table is job.table else table.n_rows * table.row_bytes
+        self.resident_bytes = 0 if table is job.table else table.n_rows * table.row_bytes
         self._is_network = not model.rowwise and model.is_network_of(table.view(slice(0, 1)))
         self._shares_threads = model.thread_safe and self._on_host
         # Threads serve a known model, and a network has its own.
@@ -209,7 +209,7 @@ class StackedEngine(Engine):
             if output not in made:
                 shape = n_variants, *values.shape[1:]
                 made[output] = self.workspace.array(output, shape, values.dtype)
-            made[output][at] = beside(values, made[output])
+            made[output][at] = to_device_of(values, made[output])
 
     def _controls_hold(self, predict: Callable[[], dict[int, Predictions]], rows: slice) -> bool:
         alone = self._baseline(rows)

@@ -5,7 +5,7 @@ from typing import Any, Unpack, overload
 from gpu_pfi.evaluation.reporting import as_asked
 from gpu_pfi.evaluator import OneMetric, SeveralMetrics
 from gpu_pfi.integrations import installed_by
-from gpu_pfi.options import BesideMetric, Keywords
+from gpu_pfi.options import OptionKeywords, OptionsButMetric
 from gpu_pfi.results import Comparison, Result
 
 with installed_by("dask[array,dataframe,distributed]"):
@@ -25,7 +25,7 @@ def permutation_importance(
     *,
     client: Client | None = None,
     metric: OneMetric = "auto",
-    **options: Unpack[BesideMetric],
+    **options: Unpack[OptionsButMetric],
 ) -> Result: ...
 
 
@@ -37,12 +37,12 @@ def permutation_importance(
     *,
     client: Client | None = None,
     metric: SeveralMetrics,
-    **options: Unpack[BesideMetric],
+    **options: Unpack[OptionsButMetric],
 ) -> Comparison: ...
 
 
 def permutation_importance(
-    model: Any, X: Any, y: Any, *, client: Client | None = None, **options: Unpack[Keywords]
+    model: Any, X: Any, y: Any, *, client: Client | None = None, **options: Unpack[OptionKeywords]
 ) -> Result | Comparison:
     """`gpu_pfi.permutation_importance` for data that is spread over a cluster's workers.
 

@@ -9,9 +9,9 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Device
 from gpu_pfi.data import as_table
-from gpu_pfi.data.dataset import Prepared
+from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.features import resolve_features
-from gpu_pfi.data.targets import Observed
+from gpu_pfi.data.targets import RowData
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.evaluation.fallback import on_fastest
@@ -23,20 +23,20 @@ from gpu_pfi.integrations.dask import steps
 from gpu_pfi.integrations.dask.cluster import ClusterRun
 from gpu_pfi.integrations.dask.partitions import Partitions
 from gpu_pfi.integrations.dask.tasks import Tasks
-from gpu_pfi.integrations.dask.worker import Brief, Resident, Terms
+from gpu_pfi.integrations.dask.worker import CallSpec, Resident, Terms
 from gpu_pfi.metrics.base import Scorer
 from gpu_pfi.metrics.selection import define_all
-from gpu_pfi.options import Keywords, Options, checked_options, require
+from gpu_pfi.options import OptionKeywords, Options, checked_options, require
 from gpu_pfi.results import Result
 
 ON_ONE_MACHINE = "use gpu_pfi.permutation_importance on a sample that fits on one machine"
 
 
-class _Outline(Prepared):
+class _Outline(Dataset):
     """What the client knows of the data: a sample of X and, once the task is known, y's summary."""
 
     def __init__(self, partitions: Partitions, options: Options) -> None:
-        table, unknown = as_table(partitions.sample.result()), Observed(np.empty((0, 1)), None)
+        table, unknown = as_table(partitions.sample.result()), RowData(np.empty((0, 1)), None)
         names, groups = resolve_features(options.features, table)
         super().__init__(options, table, unknown, names, groups, partitions.n_rows, partitions.rows)
         self._partitions = partitions
@@ -46,7 +46,7 @@ class _Outline(Prepared):
 
 
 def evaluate(
-    tasks: Tasks, model: Any, X: Any, y: Any, keywords: Keywords
+    tasks: Tasks, model: Any, X: Any, y: Any, keywords: OptionKeywords
 ) -> dict[Hashable, Result]:
     """A result for each metric."""
     options = checked_options(keywords)
@@ -55,14 +55,16 @@ def evaluate(
     data = _Outline(partitions, options)
     evaluation = Evaluation(data)
     adapted = evaluation.read(model).model
-    data.observed = partitions.by_moments if adapted.classes is None else partitions.by_label
+    data.row_data = partitions.by_moments if adapted.classes is None else partitions.by_label
     scorers = evaluation.bind_metrics(adapted, Device())
 
     passed_on = "metric", "n_repeats", "pos_label", "engine", "batch_size"
     told: Any = {name: getattr(options, name) for name in passed_on}
     told["n_jobs"] = options.n_jobs or -1  # each worker counts its own threads
     # The model goes as it was given, since adapters need not pickle.
-    tasks.install(Resident(Brief(model, told, data.names, data.groups, data.n_rows, data.observed)))
+    tasks.install(
+        Resident(CallSpec(model, told, data.names, data.groups, data.n_rows, data.row_data))
+    )
     with progress_line(options.progress) as progress:
         try:
             attempt = partial(_attempt, tasks, partitions, evaluation, scorers, progress)

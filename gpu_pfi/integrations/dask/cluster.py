@@ -95,7 +95,7 @@ class ClusterRun:
             wanted = WithDonors(
                 rows, repeats, data.n_rows, options.n_repeats, options.seed, self._trial.gpu
             )
-            given = data.observed(rows), data.template, *data.send(wanted)
+            given = data.row_data(rows), data.template, *data.send(wanted)
             made = submit(steps.shuffle, self._terms, features, *given, on=worker)
             for kept, variants in zip(shares, divided, strict=True):
                 kept.append(submit(steps.share, made, variants, on=worker, rank=2))
@@ -103,7 +103,7 @@ class ClusterRun:
 
         totals = self._add(stretches, map(start, range(len(stretches)), stretches))
         if whole:
-            y = data.observed(slice(0, data.n_rows))
+            y = data.row_data(slice(0, data.n_rows))
             scoring = [
                 submit(steps.score, self._terms, data.template, y, *kept, on=worker)
                 for kept, worker in zip(shares, workers, strict=False)
@@ -130,7 +130,7 @@ class ClusterRun:
         histograms = submit(itemgetter(1), values).result()
 
         def start(rows: slice) -> Future:
-            given = values, data.observed(rows), data.template, *data.local(rows)
+            given = values, data.row_data(rows), data.template, *data.local(rows)
             return submit(steps.give_values, self._terms, used, *given, on=data.holder(rows.start))
 
         totals = self._add(stretches, map(start, stretches))
@@ -167,7 +167,7 @@ class ClusterRun:
 
         def started() -> Iterator[Future]:
             for rows in stretches:
-                given = self._terms, data.observed(rows), data.template, *data.local(rows)
+                given = self._terms, data.row_data(rows), data.template, *data.local(rows)
                 yield self._tasks.submit(steps.linear_moments, *given, on=data.holder(rows.start))
                 self._progress.advance(rows.stop - rows.start)
 

@@ -14,7 +14,7 @@ from distributed import Future
 from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.data import as_vector
 from gpu_pfi.data.dataset import check_enough_rows, sampled_rows, take_out_target
-from gpu_pfi.data.targets import Observed, check_length
+from gpu_pfi.data.targets import RowData, check_length
 from gpu_pfi.engines.base import spread
 from gpu_pfi.integrations.dask import summaries
 from gpu_pfi.integrations.dask.tasks import Tasks
@@ -61,8 +61,8 @@ class Partitions:
         shares = [None] * len(spans)
         if weights is not None:
             shares = self._cut_like(spans, weights, "sample_weight")
-        observed = [submit(_check, *each) for each in zip(targets, shares, spans, strict=True)]
-        return blocks, observed, spans
+        row_data = [submit(_check, *each) for each in zip(targets, shares, spans, strict=True)]
+        return blocks, row_data, spans
 
     def _compute(self, collection: Any, argument: str) -> tuple[list[Any], list[slice]]:
         """The partitions that have rows, and which rows those are."""
@@ -132,20 +132,20 @@ class Partitions:
         (cut,), block = _overlap(self._X, self.spans, rows)
         return [self._tasks.submit(_pack_slice, block, cut, on=self.holder(rows.start))]
 
-    def observed(self, rows: slice) -> Future:
+    def row_data(self, rows: slice) -> Future:
         return self._tasks.submit(
             _cut_observed, *_overlap(self._observed, self.spans, rows), rank=1
         )
 
     @cached_property
-    def by_label(self) -> Observed:
+    def by_label(self) -> RowData:
         return self._summarise(summaries.by_label)
 
     @cached_property
-    def by_moments(self) -> Observed:
+    def by_moments(self) -> RowData:
         return self._summarise(summaries.by_moments)
 
-    def _summarise(self, summary: Callable[[Observed], Observed]) -> Observed:
+    def _summarise(self, summary: Callable[[RowData], RowData]) -> RowData:
         parts = self._tasks.each(summary, self._observed)
         return summary(summaries.join_observed(*parts).with_some_weight())
 
@@ -190,16 +190,16 @@ def _cut_vector(argument: str, cuts: Sequence[slice], *blocks: Any) -> HostArray
     return np.concatenate([to_host(as_vector(block, argument)[cut]) for block, cut in pairs])
 
 
-def _check(y: HostArray, weights: HostArray | None, span: slice) -> Observed:
+def _check(y: HostArray, weights: HostArray | None, span: slice) -> RowData:
     try:
-        return Observed.checked_part(y, weights, span.stop - span.start)
+        return RowData.checked_part(y, weights, span.stop - span.start)
     except ValueError as error:
         raise ValueError(f"In the partition that starts at row {span.start:,}: {error}") from None
 
 
-def _take_observed(observed: Observed, rows: slice | HostArray) -> Observed:
-    return Observed(observed.y[rows], None if observed.weights is None else observed.weights[rows])
+def _take_observed(row_data: RowData, rows: slice | HostArray) -> RowData:
+    return RowData(row_data.y[rows], None if row_data.weights is None else row_data.weights[rows])
 
 
-def _cut_observed(cuts: Sequence[slice], *parts: Observed) -> Observed:
+def _cut_observed(cuts: Sequence[slice], *parts: RowData) -> RowData:
     return summaries.join_observed(*map(_take_observed, parts, cuts))

@@ -9,7 +9,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.backend.threads import blocks
-from gpu_pfi.data.targets import Observed
+from gpu_pfi.data.targets import RowData
 from gpu_pfi.engines.base import Predictions
 from gpu_pfi.engines.linear.engine import LinearEngine
 from gpu_pfi.errors import Unsupported
@@ -18,8 +18,8 @@ from gpu_pfi.execution.accumulate import Sweep
 from gpu_pfi.execution.run import within_memory
 from gpu_pfi.execution.tiling import TooLittleMemory, make_plan
 from gpu_pfi.integrations.dask.summaries import moments
-from gpu_pfi.integrations.dask.transfer import Block, Parcel, join_like, take, unpack
-from gpu_pfi.integrations.dask.worker import Excerpt, Terms, excerpt
+from gpu_pfi.integrations.dask.transfer import Block, RowBatch, join_like, take, unpack
+from gpu_pfi.integrations.dask.worker import Terms, WorkerContext, worker_context
 from gpu_pfi.metrics.base import Scorer, SumScorer, WholeScorer
 from gpu_pfi.metrics.losses import SquaredError
 from gpu_pfi.models import Output
@@ -45,7 +45,7 @@ class Trial(NamedTuple):
 
 
 def try_out(terms: Terms, sample: Block) -> Trial | Unsupported:
-    with excerpt(terms, sample) as rows:
+    with worker_context(terms, sample) as rows:
         try:
             engine, device = rows.engine_for(rows.data.table.n_rows), rows.device
         except Unsupported as refusal:
@@ -76,7 +76,7 @@ class _Keeper(WholeScorer):
         return self.device.xp.zeros(len(predictions))
 
 
-def _sweep(rows: Excerpt, donors: Donors, features: HostArray) -> tuple[Totals, Predictions]:
+def _sweep(rows: WorkerContext, donors: Donors, features: HostArray) -> tuple[Totals, Predictions]:
     engine = rows.engine_for(donors.n_rows)
     summing = {n: s for n, s in enumerate(rows.scorers) if isinstance(s, SumScorer)}
     variants = donors.variants(features)
@@ -94,11 +94,11 @@ def _sweep(rows: Excerpt, donors: Donors, features: HostArray) -> tuple[Totals, 
 
 
 def shuffle(
-    terms: Terms, features: HostArray, observed: Observed, template: Block, *parcels: Parcel
+    terms: Terms, features: HostArray, row_data: RowData, template: Block, *parcels: RowBatch
 ) -> tuple[Totals, Predictions]:
     """The parcels hold the observed rows, then their donors for one repeat after another."""
-    with excerpt(terms, unpack(template, *parcels), [observed]) as rows:
-        n_own, device = len(observed.y), rows.device
+    with worker_context(terms, unpack(template, *parcels), [row_data]) as rows:
+        n_own, device = len(row_data.y), rows.device
         given = device.xp.arange(n_own, rows.data.table.n_rows, dtype=np.int64)
         return _sweep(rows, GivenDonors(given.reshape(-1, n_own), device), features)
 
@@ -107,13 +107,13 @@ def share(made: tuple[Totals, Predictions], variants: slice) -> Predictions:
     return {output: values[variants].copy() for output, values in made[1].items()}
 
 
-def score(terms: Terms, template: Block, observed: Observed, *shares: Predictions) -> Totals:
+def score(terms: Terms, template: Block, row_data: RowData, *shares: Predictions) -> Totals:
     """The metrics that need all rows, for the few variants in these shares."""
-    with excerpt(terms, template, [observed], whole=True) as rows:
+    with worker_context(terms, template, [row_data], whole=True) as rows:
         whole = {n: s for n, s in enumerate(rows.scorers) if isinstance(s, WholeScorer)}
         first = list(shares[0].values())
         scoring = max(scorer.bytes_per_prediction for scorer in whole.values())
-        each = len(observed.y) * (scoring + sum(v.shape[1] * v.itemsize for v in first))
+        each = len(row_data.y) * (scoring + sum(v.shape[1] * v.itemsize for v in first))
         needed = each + (1 + len(whole)) * rows.scorers[0].targets.nbytes
         if needed > rows.limit * 3 // 4:
             raise TooLittleMemory(needed)
@@ -128,9 +128,9 @@ def score(terms: Terms, template: Block, observed: Observed, *shares: Prediction
         }
 
 
-def count_values(terms: Terms, template: Block, parcel: Parcel) -> tuple[Block, Histograms]:
+def count_values(terms: Terms, template: Block, parcel: RowBatch) -> tuple[Block, Histograms]:
     X = unpack(template, parcel)
-    with excerpt(terms, X) as rows:
+    with worker_context(terms, X) as rows:
         distinct = exact.every_value(rows.engine(), rows.data.n_rows).distinct
         return _examples_only(X, {f: (each.rows, each.counts) for f, each in distinct.items()})
 
@@ -141,7 +141,7 @@ def merge_values(
     starts = np.cumsum([0, *(examples.shape[0] for examples, _ in parts)])
     X = join_like(template, [examples for examples, _ in parts], np.arange(starts[-1]))
     merged: Histograms = {}
-    with excerpt(terms, X) as rows:
+    with worker_context(terms, X) as rows:
         for feature, each in exact.every_value(rows.engine(), rows.data.n_rows).distinct.items():
             value, counts = to_host(each.positions()), np.zeros(len(each.rows), np.int64)
             for start, (_, histograms) in zip(starts, parts, strict=False):
@@ -174,30 +174,30 @@ def give_values(
     terms: Terms,
     features: HostArray,
     values: tuple[Block, Histograms],
-    observed: Observed,
+    row_data: RowData,
     template: Block,
     parcel: tuple[Block, HostArray],
 ) -> Totals:
-    n_own, (examples, histograms) = len(observed.y), values
+    n_own, (examples, histograms) = len(row_data.y), values
     X = join_like(template, [parcel[0], examples], np.arange(n_own + examples.shape[0]))
-    with excerpt(terms, X, [observed]) as rows:
+    with worker_context(terms, X, [row_data]) as rows:
         return _sweep(rows, every_value(histograms, n_own, rows.device), features)[0]
 
 
 def linear_moments(
-    terms: Terms, observed: Observed, template: Block, parcel: Parcel
+    terms: Terms, row_data: RowData, template: Block, parcel: RowBatch
 ) -> tuple[HostArray, Sequence[float]]:
     """Means and variances, (2, 2, variants, targets): of the rows' errors without a feature, and
     of its contribution. With the weight that each has: donors are unweighted."""
-    with excerpt(terms, unpack(template, parcel), [observed]) as rows:
-        engine, n_own, scorer = rows.engine(), len(observed.y), rows.scorers[0]
+    with worker_context(terms, unpack(template, parcel), [row_data]) as rows:
+        engine, n_own, scorer = rows.engine(), len(row_data.y), rows.scorers[0]
         assert isinstance(engine, LinearEngine)
         assert isinstance(scorer, SquaredError)
         margins = engine.contribution(None)
         errors = to_host(margins - scorer.distances(margins[None], slice(None)).targets[:, :n_own])
-        found = [(moments(errors, observed.weights), moments(np.zeros_like(errors), None))]
+        found = [(moments(errors, row_data.weights), moments(np.zeros_like(errors), None))]
         for feature in engine.used.tolist():
             part = to_host(engine.contribution(feature))
-            found.append((moments(errors - part, observed.weights), moments(part, None)))
-        weight = n_own if observed.weights is None else float(observed.weights.sum())
+            found.append((moments(errors - part, row_data.weights), moments(part, None)))
+        weight = n_own if row_data.weights is None else float(row_data.weights.sum())
         return np.moveaxis(np.array(found), 0, 2), (weight, n_own)

@@ -9,29 +9,29 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Device
-from gpu_pfi.data.targets import Observed, Targets
+from gpu_pfi.data.targets import RowData, Targets
 
 
-def join_observed(*parts: Observed) -> Observed:
+def join_observed(*parts: RowData) -> RowData:
     """With weights if the first part has them."""
     y = np.concatenate([part.y for part in parts])
     if parts[0].weights is None:
-        return Observed(y, None)
-    return Observed(y, np.concatenate([part.weights for part in parts]))
+        return RowData(y, None)
+    return RowData(y, np.concatenate([part.weights for part in parts]))
 
 
-def by_label(observed: Observed) -> Observed:
+def by_label(row_data: RowData) -> RowData:
     """A row for each label, with the weight of all that have it."""
-    labels = observed.labels()
-    weights = Targets(observed, labels, Device()).class_weights
-    return Observed(np.repeat(labels[:, None], observed.y.shape[1], axis=1), weights)
+    labels = row_data.labels()
+    weights = Targets(row_data, labels, Device()).class_weights
+    return RowData(np.repeat(labels[:, None], row_data.y.shape[1], axis=1), weights)
 
 
-def by_moments(observed: Observed) -> Observed:
+def by_moments(row_data: RowData) -> RowData:
     """Two rows, a standard deviation to either side of the mean."""
-    targets = Targets(observed, None, Device())
-    mean, variance = moments(targets.truth, observed.weights)
-    return Observed(
+    targets = Targets(row_data, None, Device())
+    mean, variance = moments(targets.truth, row_data.weights)
+    return RowData(
         mean + np.outer([-1, 1], np.sqrt(variance)), np.full(2, targets.total_weight / 2)
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 from dask.array.dispatch import concatenate_lookup
 from dask.dataframe.dispatch import concat
 
-from gpu_pfi.backend.arrays import Array, HostArray, beside, namespace, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of, to_host
 from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.data import Rows, as_table
 from gpu_pfi.shuffles.donors import Shuffles
@@ -15,7 +15,7 @@ from gpu_pfi.shuffles.donors import Shuffles
 Block: TypeAlias = Any
 """Rows of X, in the container that the user's partitions have."""
 
-Parcel: TypeAlias = tuple[Block, HostArray] | None
+RowBatch: TypeAlias = tuple[Block, HostArray] | None
 """Rows on their way to another worker, with their places among those that it wants."""
 
 
@@ -53,13 +53,13 @@ def join_like(template: Block, blocks: Sequence[Block], order: HostArray) -> Blo
     return take(join([template, *blocks]), order + 1)
 
 
-def pack(wanted: WithDonors | HostArray, spans: Sequence[slice], *partitions: Block) -> Parcel:
+def pack(wanted: WithDonors | HostArray, spans: Sequence[slice], *partitions: Block) -> RowBatch:
     """Those of the wanted rows that are in these partitions, whose rows in X are `spans`."""
     positions = wanted.positions() if isinstance(wanted, WithDonors) else wanted
     xp = namespace(positions)
     edges = np.array([(span.start, span.stop) for span in spans]).ravel()
     # Rows inside a span have an odd number of edges at or before them.
-    stretch = xp.searchsorted(beside(edges, positions), positions, side="right")
+    stretch = xp.searchsorted(to_device_of(edges, positions), positions, side="right")
     places = xp.flatnonzero(stretch & 1)
     places = places[xp.argsort(stretch[places], kind="stable")]
     ends = np.searchsorted(to_host(stretch[places]), 2 * np.arange(len(spans) + 1)).tolist()
@@ -71,7 +71,7 @@ def pack(wanted: WithDonors | HostArray, spans: Sequence[slice], *partitions: Bl
     return (join(blocks), to_host(places).astype(np.uint32)) if blocks else None
 
 
-def unpack(template: Block, *parcels: Parcel) -> Block:
+def unpack(template: Block, *parcels: RowBatch) -> Block:
     """The wanted rows, in the order that they were wanted in."""
     blocks, places = zip(*filter(None, parcels), strict=True)
     place = np.concatenate(places)

@@ -13,27 +13,27 @@ from distributed.protocol.pickle import dumps
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.data import as_table
-from gpu_pfi.data.dataset import Prepared
-from gpu_pfi.data.targets import Observed
+from gpu_pfi.data.dataset import Dataset
+from gpu_pfi.data.targets import RowData
 from gpu_pfi.engines.base import Engine
 from gpu_pfi.engines.linear.engine import LinearEngine
-from gpu_pfi.engines.registry import Reading
+from gpu_pfi.engines.registry import ParsedModel
 from gpu_pfi.evaluation import Evaluation, placing
 from gpu_pfi.execution.exact import SAY_INDEPENDENT
 from gpu_pfi.integrations.dask.summaries import join_observed
 from gpu_pfi.integrations.dask.transfer import Block
-from gpu_pfi.options import Keywords, checked_options
+from gpu_pfi.options import OptionKeywords, checked_options
 
 
-class Brief(NamedTuple):
+class CallSpec(NamedTuple):
     """What every worker is told once."""
 
     model: Any
-    keywords: Keywords
+    keywords: OptionKeywords
     names: list[Hashable]
     groups: list[HostArray]
     n_rows: int
-    summary: Observed
+    summary: RowData
 
 
 @dataclass(frozen=True)
@@ -52,37 +52,35 @@ class Terms:
 class Resident(WorkerPlugin):  # type: ignore[misc]
     """The model stays pickled until a task needs it: plugins are loaded in the event loop."""
 
-    def __init__(self, brief: Brief) -> None:
-        self._pickled = dumps(brief)
+    def __init__(self, spec: CallSpec) -> None:
+        self._pickled = dumps(spec)
 
     def setup(self, worker: Any) -> None:
         self.lock = threading.Lock()
-        self.reading: Reading | None = None
-        self._brief: Brief | None = None
+        self.parsed: ParsedModel | None = None
+        self._brief: CallSpec | None = None
 
-    def brief(self) -> Brief:
+    def spec(self) -> CallSpec:
         if self._brief is None:
             self._brief, self._pickled = pickle.loads(self._pickled), b""
         return self._brief
 
 
-class Excerpt:
+class WorkerContext:
     """The model and the metrics, on some rows."""
 
-    def __init__(self, resident: Resident, terms: Terms, X: Block, observed: Observed) -> None:
-        brief, worker, self._terms = resident.brief(), get_worker(), terms
-        keywords: Keywords = {**brief.keywords, "device": terms.device}
+    def __init__(self, resident: Resident, terms: Terms, X: Block, row_data: RowData) -> None:
+        spec, worker, self._terms = resident.spec(), get_worker(), terms
+        keywords: OptionKeywords = {**spec.keywords, "device": terms.device}
         if (n_jobs := keywords.get("n_jobs") or -1) < 0:
             keywords["n_jobs"] = max(1, worker.state.nthreads + 1 + n_jobs)
         options = checked_options(keywords)
-        self.data = Prepared(
-            options, as_table(X), observed, brief.names, brief.groups, brief.n_rows
-        )
+        self.data = Dataset(options, as_table(X), row_data, spec.names, spec.groups, spec.n_rows)
         evaluation = Evaluation(self.data)
-        self.reading = resident.reading = resident.reading or evaluation.read(brief.model)
-        self.device = placing.device_for(self.reading, self.data)
+        self.parsed = resident.parsed = resident.parsed or evaluation.read(spec.model)
+        self.device = placing.device_for(self.parsed, self.data)
         with self.device.active():
-            self.scorers = evaluation.bind_metrics(self.reading.model, self.device)
+            self.scorers = evaluation.bind_metrics(self.parsed.model, self.device)
             self.limit = terms.limit or self._default_limit(worker.memory_manager.memory_limit)
 
     def _default_limit(self, allowance: int | None) -> int:
@@ -96,16 +94,16 @@ class Excerpt:
         half = self.limit // 2
         job = placing.make_job(self.data, self.scorers, self.limit, half)
         if self._terms.fast:
-            engine = placing.fast_engine(self.reading, self.data, job, half)
+            engine = placing.fast_engine(self.parsed, self.data, job, half)
             if isinstance(engine, LinearEngine) and self._terms.rounder is not None:
                 engine.rounder = self._terms.rounder
             return engine
         # A worker starts no processes.
-        return placing.stacked_engine(self.reading, self.data, replace(job, n_processes=1), half)
+        return placing.stacked_engine(self.parsed, self.data, replace(job, n_processes=1), half)
 
     def engine_for(self, n_rows: int) -> Engine:
         """An engine that may predict the first `n_rows` rows apart from the other workers'."""
-        engine, model = self.engine(), self.reading.model
+        engine, model = self.engine(), self.parsed.model
         engine.choose_batching(n_rows)
         if not engine.allow_blocks(n_rows, n_rows):
             rows = self.data.table_for(model).stack(slice(0, n_rows))
@@ -127,9 +125,9 @@ class Excerpt:
 
 
 @contextmanager
-def excerpt(
-    terms: Terms, X: Block, observed: Sequence[Observed] = (), whole: bool = False
-) -> Iterator[Excerpt]:
+def worker_context(
+    terms: Terms, X: Block, row_data: Sequence[RowData] = (), whole: bool = False
+) -> Iterator[WorkerContext]:
     """One at a time on each worker, which keeps to its memory and never shares the model.
 
     Unless `observed` is `whole`, the summary of y follows it. Those rows are never scored, but
@@ -137,8 +135,8 @@ def excerpt(
     """
     resident = get_worker().plugins[terms.name]
     with resident.lock:
-        summary = [] if whole else [resident.brief().summary]
-        made = Excerpt(resident, terms, X, join_observed(*observed, *summary))
+        summary = [] if whole else [resident.spec().summary]
+        made = WorkerContext(resident, terms, X, join_observed(*row_data, *summary))
         with made.device.active():
             yield made
             made.device.wait()

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, is_instance, on_gpu, to_host
-from gpu_pfi.models.adapters import scales, traits
-from gpu_pfi.models.adapters import task as meaning
+from gpu_pfi.models.adapters import scales, task, traits
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.outputs import (
     as_array,
@@ -78,7 +77,7 @@ class Estimator(Model):
     def off_scale(self) -> str | None:  # type: ignore[override]
         return scales.why_off_scale(self.original)
 
-    def settle(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Model:
+    def infer_task(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Model:
         if self.task == "regression" or self.classes is not None:
             return self
         if self.task is None and needs is not None and not needs:
@@ -90,14 +89,14 @@ class Estimator(Model):
             )
         settled = copy.copy(self)
         if self.task is None:
-            output = meaning.bare_output(needs, "model.predict")
+            output = task.bare_output(needs, "model.predict")
             settled.task = "regression" if output == "value" else "classification"
             settled.outputs = frozenset({output})
         if settled.outputs == {"label"}:
             settled.classes = to_host(labels())
         elif settled.task == "classification":
             source = self._score_source()
-            settled.classes = meaning.infer_classes(
+            settled.classes = task.infer_classes(
                 to_host(labels()),
                 self._columns(copy.deepcopy(sample()), source).shape[1],
                 f"model.{METHODS[source]}",
@@ -143,9 +142,9 @@ class Estimator(Model):
         columns = self._columns(X, output)
         if output == "value":
             return as_numbers(columns, copy=not self.rowwise)
-        assert self.classes is not None, "settle() comes before predict()"
+        assert self.classes is not None, "infer_task() comes before predict()"
         if output == "label":
-            remedy = meaning.undeclared_label_remedy("model.predict")
+            remedy = task.undeclared_label_remedy("model.predict")
             return positions_in(self.classes, columns, remedy)
         scores = as_numbers(columns, copy=not self.rowwise)
         check_width(scores, self.classes)

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_host
-from gpu_pfi.models.adapters import task as meaning
+from gpu_pfi.models.adapters import task
 from gpu_pfi.models.adapters.outputs import (
     as_array,
     as_columns,
@@ -148,30 +148,28 @@ class Function(Model):
             self.task = "regression" if returns == "value" else "classification"
             self.outputs = _SERVED[returns]
 
-    def settle(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Model:
+    def infer_task(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Model:
         if self.task == "regression" or self.classes is not None:
             return self
         if self.task is None and needs is not None and not needs:
             return self
         settled = copy.copy(self)
-        returns = self._returns or meaning.bare_output(needs, self._written)
+        returns = self._returns or task.bare_output(needs, self._written)
         settled._declare(returns)
         if returns == "label":
             settled.classes = to_host(labels())
         elif returns != "value":
             width = self._columns(copy.deepcopy(sample())).shape[1]
-            settled.classes = meaning.infer_classes(
-                to_host(labels()), width, self._written, returns
-            )
+            settled.classes = task.infer_classes(to_host(labels()), width, self._written, returns)
         return settled
 
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
         columns = self._columns(X)
         if self._returns == "value":
             return {"value": as_numbers(columns, copy=not self.rowwise)}
-        assert self.classes is not None, "settle() comes before predict()"
+        assert self.classes is not None, "infer_task() comes before predict()"
         if self._returns == "label":
-            remedy = meaning.undeclared_label_remedy(self._written)
+            remedy = task.undeclared_label_remedy(self._written)
             return {"label": positions_in(self.classes, columns, remedy)}
 
         scores = as_numbers(columns, copy=not self.rowwise)

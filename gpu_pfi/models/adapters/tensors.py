@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, at_home, is_instance, namespace, on_gpu
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance, namespace, on_device_of, on_gpu
 from gpu_pfi.models.adapters.outputs import as_array, count_rows
 
 _BLOCK_VALUES = 1 << 20  # A survey's temporary arrays then take a few tens of MiB.
@@ -62,7 +62,7 @@ def as_tensor(X: Any) -> Any:
     array = _frame_numbers(X) if is_frame(X) else _numbers(as_array(X))
     if on_gpu(array):
         # DLPack makes torch's stream wait for CuPy's, and has no negative strides.
-        with at_home(array):
+        with on_device_of(array):
             return torch.from_dlpack(sys.modules["cupy"].ascontiguousarray(array))
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
@@ -78,7 +78,7 @@ def _frame_numbers(frame: Any) -> Array:
     else:
         array = _pandas_numbers(frame)
     xp = namespace(array)
-    with at_home(array):
+    with on_device_of(array):
         if array.dtype == np.float64:
             large = xp.flatnonzero((xp.abs(array) >= _EXACT_IN_FLOAT64).any(axis=0))
             for position in large.tolist():

@@ -9,11 +9,11 @@ import numpy as np
 from gpu_pfi.backend.arrays import (
     Array,
     HostArray,
-    beside,
     holds_one_float_array,
     is_instance,
     namespace,
     on_gpu,
+    to_device_of,
 )
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.readers.frames import Column, Names, column_names, frame_columns, frame_library
@@ -137,7 +137,7 @@ def whole_codes(matrix: Array, categorical: HostArray, lowest: float, unlisted: 
     if not categorical.any():
         return matrix
     xp = namespace(matrix)
-    positions = beside(np.flatnonzero(categorical), matrix)
+    positions = to_device_of(np.flatnonzero(categorical), matrix)
     values = matrix[:, positions]
     values[(values < np.float64(lowest)) | (values > unlisted)] = unlisted
     matrix = matrix.copy(order="K")
@@ -148,8 +148,8 @@ def whole_codes(matrix: Array, categorical: HostArray, lowest: float, unlisted: 
 def _take_columns(matrix: Array, columns: HostArray) -> Array:
     # `take` is quick only along the layout of its input.
     if matrix.flags.f_contiguous:
-        return matrix.T.take(beside(columns, matrix), axis=0).T
-    return matrix.take(beside(columns, matrix), axis=1)
+        return matrix.T.take(to_device_of(columns, matrix), axis=0).T
+    return matrix.take(to_device_of(columns, matrix), axis=1)
 
 
 def _has_duplicates(rows: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, beside, is_instance
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance, to_device_of
 from gpu_pfi.errors import Unsupported
 
 Names: TypeAlias = Sequence[Hashable] | None
@@ -25,7 +25,7 @@ class Column(NamedTuple):
     def recoded(self, codes: Any, missing: float = np.nan) -> Array:
         """The code of each row's label, given one code for each label."""
         table = np.append(np.asarray(codes, np.float32), np.float32(missing))
-        return beside(table, self.values)[self.values]
+        return to_device_of(table, self.values)[self.values]
 
 
 def frame_library(rows: object) -> str | None:

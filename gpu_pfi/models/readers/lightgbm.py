@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, beside, namespace
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
@@ -85,7 +85,7 @@ class _LightGBMEncoding(Encoding):
     def adjusted(self, matrix: Array, columns: HostArray) -> Array:
         zero_missing = self.zero_missing[columns]
         if zero_missing.any():
-            missing = (abs(matrix) <= _ZERO) & beside(zero_missing, matrix)
+            missing = (abs(matrix) <= _ZERO) & to_device_of(zero_missing, matrix)
             matrix = namespace(matrix).where(missing, np.float32(np.nan), matrix)
         lowest = np.nextafter(-1.0, 0.0)  # truncation makes code 0 of anything above -1
         return whole_codes(matrix, self.categorical[columns], lowest, self.unlisted_code)

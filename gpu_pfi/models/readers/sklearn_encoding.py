@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, beside, namespace
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.readers.categories import codes_by_label
 from gpu_pfi.models.readers.encoding import Encoding, as_floats
@@ -96,6 +96,6 @@ def _codes_of_numbers(values: Array, categories: HostArray) -> Array:
     if not len(categories):
         return xp.full(len(values), np.nan)
     dtype = np.result_type(values.dtype, categories.dtype)
-    known, values = beside(categories.astype(dtype), values), values.astype(dtype)
+    known, values = to_device_of(categories.astype(dtype), values), values.astype(dtype)
     codes = xp.minimum(xp.searchsorted(known, values), len(known) - 1)
     return xp.where(known[codes] == values, codes, np.nan)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, beside, namespace, on_gpu
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_device_of
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
@@ -59,7 +59,7 @@ class _XGBoostEncoding(Encoding):
             if frame_library(rows) in ("pandas", "cudf"):
                 rows = rows.iloc[:, self.positions]
             elif on_gpu(rows):
-                rows = rows[:, beside(self.positions, rows)]
+                rows = rows[:, to_device_of(self.positions, rows)]
             else:
                 raise Unsupported("X has more columns than the model was fitted on")
             columns = np.searchsorted(self.positions, columns)
