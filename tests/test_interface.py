@@ -80,7 +80,7 @@ def test_a_fallback_warning_points_at_the_users_line(call, monkeypatch):
 def test_a_fallback_warning_in_training_points_at_the_fit(library, monkeypatch):
     trainer = pytest.importorskip(library)
     callback = importlib.import_module(f"gpu_pfi.integrations.{library}").ImportanceCallback
-    monkeypatch.setattr("gpu_pfi.engines.registry.read", lambda model, *_: model.renamed_attribute)
+    monkeypatch.setattr("gpu_pfi.models.parsed.read", lambda model, *_: model.renamed_attribute)
     callbacks = [callback(X, Y, every=2)]
     with pytest.warns(gpu_pfi.FallbackWarning) as caught:
         if library == "xgboost":

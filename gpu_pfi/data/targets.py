@@ -3,13 +3,16 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_device_of, to_host
 from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.data import as_vector
+
+Loss: TypeAlias = Literal["squared", "absolute"]
+"""A loss of a prediction's difference from its target, which a metric may declare."""
 
 
 class Unscorable(ValueError):

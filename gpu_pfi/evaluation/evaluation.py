@@ -8,7 +8,6 @@ from gpu_pfi.backend.devices import Device, device_of
 from gpu_pfi.data.dataset import Dataset, prepare
 from gpu_pfi.data.pairing import check_same_order
 from gpu_pfi.engines.linear.fused import can_sum_at_once, run_summed_at_once
-from gpu_pfi.engines.registry import ParsedModel
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.evaluation import placing
 from gpu_pfi.evaluation.fallback import allow_stacked, on_fastest
@@ -22,6 +21,7 @@ from gpu_pfi.execution.tiling import TooLittleMemory
 from gpu_pfi.metrics import selection
 from gpu_pfi.metrics.base import CallingScorer, Scorer
 from gpu_pfi.models import Model, adapt, check_columns
+from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.options import OptionKeywords, checked_options
 from gpu_pfi.results import Result
 

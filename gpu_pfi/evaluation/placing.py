@@ -6,11 +6,12 @@ from dataclasses import replace
 from gpu_pfi.backend.device_choice import choose_device
 from gpu_pfi.backend.devices import Device
 from gpu_pfi.data.dataset import Dataset
+from gpu_pfi.engines import registry
 from gpu_pfi.engines.base import Engine, Job
-from gpu_pfi.engines.registry import ParsedModel
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.metrics.base import CallingScorer, Scorer
 from gpu_pfi.models.adapters.traits import may_use_gpu
+from gpu_pfi.models.parsed import ParsedModel
 
 OVERHEAD_BYTES = 1 << 16
 TO_BUILD_AN_ENGINE = 1 << 17
@@ -55,13 +56,13 @@ def fast_engine(parsed: ParsedModel, data: Dataset, job: Job, limit: int) -> Eng
         raise type(parsed.form)(str(parsed.form))
     transforms = parsed.split is not None and parsed.split.transform is not None
     placed = for_model(parsed, data, job) if transforms else _on_device(data, job, limit)
-    return parsed.fast_engine(placed, data.table, data.options.engine)
+    return registry.fast_engine(parsed, placed, data.table, data.options.engine)
 
 
 def stacked_engine(parsed: ParsedModel, data: Dataset, job: Job, limit: int) -> Engine:
     able = parsed.model.gpu == "able"
     placed = _on_device(data, job, limit) if able else for_model(parsed, data, job)
-    return parsed.stacked_engine(_without_processes_on_gpu(parsed, placed))
+    return registry.stacked_engine(parsed, _without_processes_on_gpu(parsed, placed))
 
 
 def for_model(parsed: ParsedModel, data: Dataset, job: Job) -> Job:

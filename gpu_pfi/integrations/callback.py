@@ -10,10 +10,11 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.comparing import as_comparison
-from gpu_pfi.engines.registry import ParsedModel
+from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.evaluation.reporting import as_asked
 from gpu_pfi.evaluation.watch import Watch, repeatable
+from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.options import OptionKeywords, is_whole, require
 from gpu_pfi.results import Comparison, Result
 
@@ -62,6 +63,10 @@ class Recorder:
     def _evaluation(self) -> Evaluation:
         """Of the data as it was at the latest step that was evaluated or checked."""
         return self._watch.evaluation
+
+    @property
+    def _dataset(self) -> Dataset:
+        return self._evaluation.data
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_watch"}

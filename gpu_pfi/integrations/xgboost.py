@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any, Unpack
 
-from gpu_pfi.engines.registry import ParsedModel
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
 from gpu_pfi.integrations.xgboost_missing import trained_missing
@@ -14,6 +13,7 @@ from gpu_pfi.models import Model
 from gpu_pfi.models.adapters.versions import check_xgboost_version
 from gpu_pfi.models.adapters.xgboost import XGBoostModel
 from gpu_pfi.models.forms import Forest
+from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.models.readers.xgboost import with_missing
 from gpu_pfi.options import OptionKeywords, require
 from gpu_pfi.warning import for_this_caller
@@ -75,7 +75,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         if self.missing is not None:
             self._marker = float(self.missing)
         elif xgboost.collective.get_rank() == 0:
-            self._marker = trained_missing(self._evaluation.data.table)
+            self._marker = trained_missing(self._dataset.table)
         self._begin(model.num_boosted_rounds())
         return model
 
@@ -105,7 +105,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
     def _labelled(self, booster: Any) -> Model:
         model = XGBoostModel(booster, self._marker)
         if model.classes is not None:
-            labels = self._evaluation.data.row_data.labels().tolist()
+            labels = self._dataset.row_data.labels().tolist()
             if self._classes is not None or not set(labels) <= set(model.classes.tolist()):
                 model.classes = self._labels_of(len(model.classes), self._classes)
         return model

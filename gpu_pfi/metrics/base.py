@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from gpu_pfi.backend.arrays import Array, HostArray
-from gpu_pfi.data.targets import Targets
+from gpu_pfi.data.targets import Loss, Targets
 from gpu_pfi.models import Output
 
 
@@ -23,6 +23,10 @@ class Definition:
     best: float | None
     task: Literal["regression", "classification"] | None = None
     """None suits both."""
+
+    loss: Loss | None = None
+    """Declares that its sums are each target's weighted sum of this loss, so that an engine may
+    make them in its own way. It is no attribute of a scorer, since a subclass would inherit it."""
 
     pos_label: Hashable = None
     """The class that is scored against the rest. None is the second of two, or all of many."""

@@ -4,28 +4,29 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gpu_pfi.data.targets import Loss
 from gpu_pfi.metrics import confusion, losses, ranking
 from gpu_pfi.metrics.base import Definition
 from gpu_pfi.models import Output
 
 
-def _error(name: str, build: Any, *outputs: Output) -> Definition:
+def _error(name: str, build: Any, *outputs: Output, loss: Loss | None = None) -> Definition:
     task: Any = "regression" if outputs == ("value",) else "classification"
-    return Definition(name, build, outputs, greater_is_better=False, best=0.0, task=task)
+    return Definition(name, build, outputs, greater_is_better=False, best=0.0, task=task, loss=loss)
 
 
-def _score(name: str, build: Any, *outputs: Output) -> Definition:
-    return replace(_error(name, build, *outputs), greater_is_better=True, best=1.0)
+def _score(name: str, build: Any, *outputs: Output, loss: Loss | None = None) -> Definition:
+    return replace(_error(name, build, *outputs, loss=loss), greater_is_better=True, best=1.0)
 
 
 _RANKED: tuple[Output, ...] = "decision", "probability"
 
 # Each metric, and the function of sklearn.metrics that it equals.
 _TABLE = [
-    (_error("mse", losses.SquaredError, "value"), "mean_squared_error"),
-    (_error("rmse", losses.RootSquaredError, "value"), "root_mean_squared_error"),
-    (_error("mae", losses.AbsoluteError, "value"), "mean_absolute_error"),
-    (_score("r2", losses.R2, "value"), "r2_score"),
+    (_error("mse", losses.SquaredError, "value", loss="squared"), "mean_squared_error"),
+    (_error("rmse", losses.RootSquaredError, "value", loss="squared"), "root_mean_squared_error"),
+    (_error("mae", losses.AbsoluteError, "value", loss="absolute"), "mean_absolute_error"),
+    (_score("r2", losses.R2, "value", loss="squared"), "r2_score"),
     (_score("auc", ranking.RocAuc, *_RANKED), "roc_auc_score"),
     (_score("pr_auc", ranking.AveragePrecision, *_RANKED), "average_precision_score"),
     (_error("logloss", losses.LogLoss, "logit", "probability"), "log_loss"),

@@ -12,6 +12,7 @@ from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.data.targets import Targets
 from gpu_pfi.metrics.base import CallingScorer, Definition, Scorer, WholeScorer
 from gpu_pfi.models import Output
+from gpu_pfi.pickling import Pickled
 
 METHODS: dict[str, tuple[Output, ...]] = {
     "predict": ("value", "label"),
@@ -22,7 +23,7 @@ _NEEDS = tuple(output for outputs in METHODS.values() for output in outputs)
 
 
 @dataclass(frozen=True)
-class Metric:
+class Metric(Pickled):
     """A metric of your own.
 
     Parameters

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 
 from gpu_pfi.errors import nearest_names
+from gpu_pfi.pickling import Pickled
 from gpu_pfi.results import display, kinds
 from gpu_pfi.results.kinds import Kind
 from gpu_pfi.results.result import Result
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 By: TypeAlias = Literal["metric", "model", "subgroup", "step"]
 
 
-class Comparison(Mapping[Any, Result]):
+class Comparison(Pickled, Mapping[Any, Result]):
     """A read-only mapping of label to `Result`. It pickles, and may be empty.
 
     `by` says what the labels name. With `per_metric`, each key is `(label, metric)`.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.pickling import Pickled
 from gpu_pfi.results import display, kinds
 from gpu_pfi.results.kinds import Kind
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Result:
+class Result(Pickled):
     """Permutation importances, and how they were measured. Holds host data only, and pickles.
 
     Importance is how much worse the metric gets, so larger means more important for errors and

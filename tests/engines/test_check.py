@@ -13,10 +13,11 @@ from sklearn.svm import SVR
 from sklearn.tree import DecisionTreeRegressor
 
 import gpu_pfi
-from gpu_pfi.engines import registry as choice
+from gpu_pfi.engines import registry
 from gpu_pfi.engines.forest.engine import ForestEngine
 from gpu_pfi.engines.linear.engine import LinearEngine
 from gpu_pfi.integrations import sklearn as drop_in
+from gpu_pfi.models import parsed
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.readers.encoding import Encoding
 from tests.support.reference import assert_matches, loop, model_score
@@ -42,8 +43,8 @@ def boosted(gaps=0):
 
 
 def plant(monkeypatch, change):
-    read = choice.read
-    monkeypatch.setattr(choice, "read", lambda *arguments: change(read(*arguments)))
+    read = parsed.read
+    monkeypatch.setattr(parsed, "read", lambda *arguments: change(read(*arguments)))
 
 
 def assert_caught(model, X, y, metric="mse", **options):
@@ -82,7 +83,7 @@ def test_a_fault_that_changes_no_label_of_the_checked_rows(device, monkeypatch):
 @pytest.mark.parametrize("seed", range(8))
 def test_one_nodes_missing_side(seed, device, monkeypatch):
     model, (X, y) = boosted(gaps=300), draw(seed, n_set=3, gaps=30)
-    form = choice.read(model)
+    form = parsed.read(model)
 
     def flipped(node):
         return replace(form, missing_left=form.missing_left ^ (np.arange(len(form.column)) == node))
@@ -104,7 +105,7 @@ def test_one_nodes_missing_side(seed, device, monkeypatch):
 @pytest.mark.parametrize("seed", range(4))
 def test_less_than_for_at_most(seed, device, monkeypatch):
     model, (X, y) = boosted(), draw(seed, n_set=3)
-    form, random = choice.read(model), np.random.default_rng(seed)
+    form, random = parsed.read(model), np.random.default_rng(seed)
     root = random.choice(form.roots)
     X[random.integers(N_ROWS), form.column[root]] = form.threshold[root]
     assert gpu_pfi.permutation_importance(model, X, y, device=device).engine == "forest"
@@ -169,14 +170,14 @@ def test_one_of_very_many_features_shuffled_wrongly(device, monkeypatch):
 @pytest.mark.parametrize("last", [Ridge, DecisionTreeRegressor, SVR])
 def test_a_pipelines_columns_given_to_the_wrong_owners(last, monkeypatch):
     X, y = draw(0, n_set=200)
-    X, y, split = X[:300, 5:].round(), y[:300], choice.split_pipeline
+    X, y, split = X[:300, 5:].round(), y[:300], parsed.split_pipeline
     model = make_pipeline(OneHotEncoder(), last()).fit(X, y)
 
     def misread(*arguments):
         found = split(*arguments)
         return replace(found, sources=np.array([0, 2, 1])[found.sources])
 
-    monkeypatch.setattr(choice, "split_pipeline", misread)
+    monkeypatch.setattr(parsed, "split_pipeline", misread)
     if last is not SVR:
         return assert_caught(model, X, y)
     result = gpu_pfi.permutation_importance(model, X, y, metric="mse", **RUN)
@@ -211,7 +212,7 @@ def fail(*arguments):
 @pytest.mark.parametrize("entry", [gpu_pfi, drop_in])
 @pytest.mark.parametrize(
     "place",
-    [(choice, "read"), (choice, "split_pipeline"), (choice, "pack"), (Encoding, "__call__")],
+    [(parsed, "read"), (parsed, "split_pipeline"), (registry, "pack"), (Encoding, "__call__")],
 )
 def test_a_failure_of_reading_falls_back_with_a_warning(place, entry, monkeypatch):
     X, y = draw(0, n_set=30)

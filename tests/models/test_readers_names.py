@@ -13,9 +13,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MaxAbsScaler
 
 import gpu_pfi
-from gpu_pfi.engines.registry import ParsedModel
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.integrations.sklearn import permutation_importance as drop_in
+from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.models.readers import read
 from tests.support import reference
 

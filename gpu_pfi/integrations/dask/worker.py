@@ -17,11 +17,11 @@ from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.targets import RowData
 from gpu_pfi.engines.base import Engine
 from gpu_pfi.engines.linear.engine import LinearEngine
-from gpu_pfi.engines.registry import ParsedModel
 from gpu_pfi.evaluation import Evaluation, placing
 from gpu_pfi.execution.exact import SAY_INDEPENDENT
 from gpu_pfi.integrations.dask.summaries import join_observed
 from gpu_pfi.integrations.dask.transfer import Block
+from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.options import OptionKeywords, checked_options
 
 

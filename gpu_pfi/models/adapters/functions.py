@@ -24,6 +24,7 @@ from gpu_pfi.models.adapters.outputs import (
     positions_in,
 )
 from gpu_pfi.models.base import Model, Output
+from gpu_pfi.pickling import Pickled
 
 Returns: TypeAlias = Literal["value", "probability", "logit", "label"]
 
@@ -40,7 +41,7 @@ _LARGEST_LOGIT = 1e36
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Predictor:
+class Predictor(Pickled):
     """Says how to call a model, and what it returns.
 
     Parameters
@@ -98,10 +99,6 @@ class Predictor:
             raise ValueError("classes has no meaning with output='value'. Leave it out.")
         classes = None if classes is None else _checked_classes(classes)
         vars(self).update(model=model, output=output, classes=classes, forward=forward)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Stored predictors may have the model under its other name."""
-        vars(self).update({"model" if k == "function" else k: v for k, v in state.items()})
 
     @property
     def function(self) -> Any:

@@ -1,0 +1,46 @@
+"""A model together with what the fast engines read from it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from gpu_pfi.errors import Unsupported, reading_model
+from gpu_pfi.models.base import Model
+from gpu_pfi.models.forms import Forest, Linear
+from gpu_pfi.models.pipelines import Split, split_pipeline
+from gpu_pfi.models.readers import read
+
+Found = TypeVar("Found")
+
+
+class ParsedModel:
+    """Each part is read when first asked for. Data sets with the same columns can share one."""
+
+    def __init__(self, model: Model, names: Sequence[Hashable]) -> None:
+        self.model, self._names = model, names
+        self.cache: dict[Hashable, Any] = {}
+        """What engines have derived from the form, for other rows to use."""
+
+    @property
+    def split(self) -> Split | None:
+        return None if isinstance(self._split, Unsupported) else self._split
+
+    @cached_property
+    def _split(self) -> Split | Unsupported | None:
+        return _or_reason(split_pipeline, self.model.original, self._names)
+
+    @cached_property
+    def form(self) -> Forest | Linear | Unsupported:
+        """The flat form of the last step, or the reason why there is none."""
+        if isinstance(self._split, Unsupported):
+            return self._split
+        whole = self.model.original
+        return _or_reason(read, self.split.final if self.split else whole, whole, self._names)
+
+
+def _or_reason(function: Callable[..., Found], *arguments: object) -> Found | Unsupported:
+    try:
+        with reading_model():
+            return function(*arguments)
+    except Unsupported as reason:
+        return type(reason)(str(reason))  # Its traceback would keep the callers' arrays alive.
