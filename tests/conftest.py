@@ -16,7 +16,7 @@ for variable in (
     os.environ.setdefault(variable, "1")
 os.environ.setdefault("LOKY_MAX_CPU_COUNT", "2")  # what n_jobs=-1 counts
 
-pytest.register_assert_rewrite("tests.support.reference")
+pytest.register_assert_rewrite("tests.support")
 
 GPU_DATA = re.compile(r"\b(cupy|cudf|cuda)\b")
 

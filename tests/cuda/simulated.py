@@ -12,13 +12,13 @@ import gpu_pfi
 from gpu_pfi.backend.devices import Gpu
 from tests.cuda import cupy_double as cupy
 from tests.cuda.test_every_kernel import check_every_kernel
-from tests.engines import test_engines as engines
-from tests.engines import test_engines_models as models
-from tests.engines import test_sparse_linear as sparse_linear
+from tests.engines import test_every_engine as every_engine
+from tests.engines import test_model_families as models
+from tests.engines.linear import test_sparse as sparse_linear
 from tests.execution import test_exact as exact
 from tests.metrics import test_metrics as metrics
 from tests.shuffles import test_permutations as permutations
-from tests.support import pipeline_cases, reference, tree_cases
+from tests.support import engines, pipeline_cases, reference, tree_cases
 
 # The kernels' integers are meant to wrap around.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar:RuntimeWarning")
@@ -74,7 +74,7 @@ def test_pipelines(name):
 @pytest.mark.parametrize("engine", engines.ENGINES)
 @pytest.mark.parametrize("shape", [(2, 1, 1), (5, 3, 35)])
 def test_shapes(shape, engine):
-    engines.test_every_shape_equals_the_loop(*shape, engine, "cuda")
+    every_engine.test_every_shape_equals_the_loop(*shape, engine, "cuda")
 
 
 @pytest.mark.parametrize("engine", engines.ENGINES)
@@ -89,7 +89,7 @@ def test_data_on_the_device(dtype, engine):
 
 def test_threads_with_streams_of_their_own(monkeypatch):
     monkeypatch.setattr("gpu_pfi.engines.stacked.engine.WORTH_THREADS", 0)
-    engines.test_every_shape_equals_the_loop(9, 3, 2, "stacked", "cuda")
+    every_engine.test_every_shape_equals_the_loop(9, 3, 2, "stacked", "cuda")
 
 
 @pytest.mark.parametrize("groups", [[[0], [1]], [[0, 1, 2, 3]]])

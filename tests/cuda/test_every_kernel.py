@@ -10,7 +10,7 @@ from gpu_pfi.backend.device_choice import count_gpus
 from gpu_pfi.backend.devices import Gpu
 from gpu_pfi_kernels.permutations import LARGEST_SHUFFLED
 from tests.cuda import kernels
-from tests.engines.test_engines import preferring
+from tests.support.engines import preferring
 
 
 def check_every_kernel(monkeypatch, n_rows, n_trees):

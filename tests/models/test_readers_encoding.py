@@ -10,8 +10,8 @@ import scipy.sparse
 
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.readers import read
-from tests.models.test_readers import assert_predicts_like, fitted
 from tests.support import tree_cases
+from tests.support.flat_forms import assert_predicts_like, fitted
 
 ALL_COLUMNS, NO_COLUMNS = np.arange(6), np.arange(0)
 NUMERIC = [

@@ -10,8 +10,8 @@ import gpu_pfi
 from gpu_pfi.errors import EngineFailure
 from gpu_pfi.models import readers
 from gpu_pfi.models.readers import read
-from tests.models.test_readers import assert_predicts_like
 from tests.support import reference, tree_cases
+from tests.support.flat_forms import assert_predicts_like
 
 # scikit-learn subtracts infinities while it bins, and sums huge values to see if all are finite.
 pytestmark = pytest.mark.filterwarnings(

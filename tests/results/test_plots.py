@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_pfi.results import Comparison
 from gpu_pfi.results.plots import draw_permuted
-from tests.results.test_results import KINDS, make_auc, make_result, make_withheld, random_scores
+from tests.support.results import KINDS, make_auc, make_result, make_withheld, random_scores
 
 matplotlib = pytest.importorskip("matplotlib")
 matplotlib.use("Agg")

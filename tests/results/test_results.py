@@ -7,35 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpu_pfi.results import Comparison, Result
-
-KINDS = ["difference", "ratio", "absolute"]
-
-
-def make_result(scores, features=None, **fields):
-    scores = np.asarray(scores, dtype=float)
-    defaults = {
-        "features": features or [f"x{position}" for position in range(len(scores))],
-        "metric": "mse",
-        "greater_is_better": False,
-        "best": 0.0,
-        "baseline": 2.0,
-        "exact": False,
-        "n_rows": 1234,
-        "seed": 7,
-        "device": "cpu",
-        "engine": "forest",
-    }
-    return Result(scores=scores, **defaults | fields)
-
-
-def make_auc(scores, features=None, **fields):
-    auc = {"metric": "auc", "greater_is_better": True, "best": 1.0, "baseline": 0.8}
-    return make_result(scores, features, **auc | fields)
-
-
-def random_scores(features, repeats=5):
-    return np.random.default_rng(0).uniform(0.5, 0.95, (features, repeats))
+from gpu_pfi.results import Comparison
+from tests.support.results import KINDS, make_auc, make_result, make_withheld, random_scores
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -112,13 +85,6 @@ def test_a_score_of_nan_leaves_the_other_features_alone():
         frame = result.to_frame(kind)
         assert_allclose(frame["percentage"], [75, 25, 0, np.nan])
         assert list(Comparison({"a": result}).to_frame(kind).index) == ["x2", "x0", "x3", "x1"]
-
-
-def make_withheld(n_features=2):
-    interval = np.array([[0.5, 1.5], *[[np.nan, np.nan]] * (n_features - 1)])
-    reasons = {f"x{position}": "Too <few> rows." for position in range(1, n_features)}
-    scores = [[3, 3]] + [[2, 3]] * (n_features - 1)
-    return make_result(scores, interval=interval, confidence=0.95, interval_reasons=reasons)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,5 +1,4 @@
 import itertools
-import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -9,38 +8,12 @@ from scipy import sparse, stats
 
 from gpu_pfi.shuffles import correlation
 from gpu_pfi.shuffles.correlation import correlated_groups
+from tests.support.memory import peak_bytes
+from tests.support.related_columns import MIXED_GROUPS, mixed_frame
 
 
 def joined(X, **options):
     return [group for group in correlated_groups(X, **options).values() if len(group) > 1]
-
-
-def mixed_frame(n, seed=0):
-    rng = np.random.default_rng(seed)
-    x, other, gappy = rng.normal(size=(3, n))
-    city, shop, day = rng.integers(12, size=n), rng.integers(6, size=n), rng.integers(900, size=n)
-    return pd.DataFrame(
-        {
-            "id": [f"row {i}" for i in range(n)],
-            "x": x,
-            "city": [f"city {i}" for i in city],
-            "falling": np.where(rng.random(n) < 0.4, np.nan, -np.exp(x)),
-            "constant": 1.0,
-            "city code": pd.Categorical(rng.permutation(12)[city]),
-            "shop": pd.Series([f"shop {i}" for i in shop]).where(rng.random(n) < 0.8),
-            "rent": rng.permutation(6)[shop] + 0.1 * rng.normal(size=n),
-            "date": pd.Timestamp("2020-01-01", tz="UTC") + pd.to_timedelta(day, "D"),
-            "age": pd.Series(900 - day, dtype="Int64").where(rng.random(n) < 0.9),
-            "other": other,
-            "gappy": np.where(rng.random(n) < 0.7, np.nan, gappy),
-            "empty": np.nan,
-            "colour": rng.choice(["red", "green", "blue"], n),
-            "flag": rng.random(n) < 0.5,
-        }
-    )
-
-
-MIXED_GROUPS = [["x", "falling"], ["city", "city code"], ["shop", "rent"], ["date", "age"]]
 
 
 @pytest.mark.parametrize("n", [150, 2_000, 15_000])
@@ -121,15 +94,6 @@ def test_a_joined_name_does_not_replace_a_column():
 def test_a_bad_threshold_is_refused(threshold):
     with pytest.raises(ValueError, match="threshold"):
         correlated_groups(np.eye(3), threshold)
-
-
-def peak_bytes(call):
-    call()  # imports are not the call's own memory
-    tracemalloc.start()
-    try:
-        return call(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def chain(n_rows, n_columns):

@@ -11,7 +11,8 @@ from scipy import sparse
 from gpu_pfi.data import as_table
 from gpu_pfi.shuffles.conditional import find_strata
 from gpu_pfi.shuffles.correlation import Sample
-from tests.shuffles.test_correlation import MIXED_GROUPS, mixed_frame, peak_bytes
+from tests.support.memory import peak_bytes
+from tests.support.related_columns import MIXED_GROUPS, mixed_frame
 
 
 def strata_of(X, groups=None, n_jobs=1):

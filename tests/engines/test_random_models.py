@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
-from sklearn import ensemble, linear_model
 
-from tests.engines.test_engines import FOREST_KERNELS, preferring, run
 from tests.support import reference, tree_cases
+from tests.support.engines import (
+    FOREST_KERNELS,
+    preferring,
+    random_model,
+    run,
+)
 
 N_FITTED, N_ROWS = 300, 60
 
@@ -28,37 +32,6 @@ def random_data(rng, n_classes, n_targets, nan):
         y = signal * np.exp(rng.choice([0, 3]) * rng.normal(size=signal.shape))
         y = (y + rng.choice([0, 100])) * 10.0 ** rng.integers(-2, 7)
     return X, y[:, 0] if y.ndim > 1 and n_targets == 1 else y
-
-
-def random_model(library, rng, classifier):
-    depth, n_trees = [1, 2, 5, 9, None][rng.integers(5)], int(rng.integers(1, 9))
-    kind = "Classifier" if classifier else "Regressor"
-    if library == "xgboost":
-        return getattr(pytest.importorskip("xgboost"), f"XGB{kind}")(
-            n_estimators=n_trees,
-            max_depth=depth or 0,
-            min_child_weight=0,
-            n_jobs=1,
-            **tree_cases.CODED,
-        )
-    if library == "lightgbm":
-        return getattr(pytest.importorskip("lightgbm"), f"LGBM{kind}")(
-            n_estimators=n_trees,
-            max_depth=depth or -1,
-            num_leaves=100,
-            min_child_samples=1,
-            min_data_per_group=1,
-            zero_as_missing=bool(rng.integers(2)),
-            n_jobs=1,
-            verbose=-1,
-        )
-    if library == "HistGradientBoosting":
-        options = {"max_iter": n_trees, "min_samples_leaf": 2, "categorical_features": [3]}
-    elif library == "linear":
-        return linear_model.LogisticRegression(max_iter=999) if classifier else linear_model.Ridge()
-    else:
-        options = {"n_estimators": n_trees}
-    return getattr(ensemble, library + kind)(max_depth=depth, random_state=0, **options)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -5,10 +5,14 @@ import pytest
 
 from gpu_pfi.engines.forest import engine as forest
 from gpu_pfi.engines.forest import merging
-from tests.engines.test_engines import FOREST_KERNELS, preferring, run
-from tests.engines.test_engines_random import random_model
-from tests.execution.test_exact import check_exact
 from tests.support import reference, tree_cases
+from tests.support.engines import (
+    FOREST_KERNELS,
+    preferring,
+    random_model,
+    run,
+)
+from tests.support.exact import check_exact
 
 N_FITTED = 400
 GROUPS = [[5, 6, 7, 8, 9], [3, 1], [0], [2, 4]]

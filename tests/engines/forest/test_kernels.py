@@ -1,0 +1,72 @@
+"""The kernels of the forest engine, at sizes that strain them."""
+
+import numpy as np
+import pytest
+from sklearn.ensemble import ExtraTreesRegressor, RandomForestClassifier
+
+from tests.support import reference
+from tests.support.engines import (
+    FOREST_KERNELS,
+    ROUNDING,
+    preferring,
+    regression,
+    run,
+    squared_errors,
+)
+
+
+@pytest.mark.parametrize(("n_columns", "n_repeats"), [(3, 70), (150, 1)])
+def test_many_groups_and_many_repeats_of_groups_equal_the_loop(n_columns, n_repeats, device):
+    model, X, y = regression("forest", 20, n_columns)
+    groups = [[0, 1], *([column] for column in range(n_columns))]
+    result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=n_repeats)
+    assert result.engine == "forest"
+    reference.assert_matches(result, squared_errors(model, X, y, groups, n_repeats), ROUNDING)
+
+
+@pytest.mark.parametrize("kernel", FOREST_KERNELS)
+@pytest.mark.parametrize("n_columns", [1, 3])
+def test_more_thresholds_than_shared_memory_holds_equal_the_loop(n_columns, kernel, device):
+    _, X, y = regression("linear", 14_000, n_columns)
+    model = ExtraTreesRegressor(1, random_state=0).fit(X, y)
+    assert model.estimators_[0].get_n_leaves() > 48 * 1024 // 4
+    X, y = X[:70] + 0.01, y[:70]
+    with preferring(kernel):
+        result = run(model, X, y, device, engine="forest")
+    reference.assert_matches(result, squared_errors(model, X, y), ROUNDING)
+
+
+def test_a_group_too_wide_for_shared_memory_equals_the_loop(device):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 700))
+    y = X.sum(axis=1)
+    model = ExtraTreesRegressor(6, max_features=1, random_state=0).fit(X, y)
+    X, y, groups = X[:9], y[:9] + 1, [list(range(650)), [3, 690]]
+    tested = np.unique(np.concatenate([tree.tree_.feature for tree in model.estimators_]))
+    assert 4 * 32 * (tested < 650).sum() > 48 * 1024
+    result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=32)
+    assert result.engine == "forest"
+    reference.assert_matches(result, squared_errors(model, X, y, groups, 32), ROUNDING)
+
+
+@pytest.mark.parametrize("features", [None, {0: [0, 1], 1: [1, 2]}], ids=["single", "groups"])
+@pytest.mark.parametrize(
+    ("n_classes", "options"),
+    [(2, {"n_estimators": 6}), (3, {"n_estimators": 6}), (2, {"n_estimators": 2, "max_depth": 2})],
+    ids=["votes", "three-way votes", "shared leaves"],
+)
+def test_ties_in_a_forest_stay_ties(n_classes, options, features, device):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 3))
+    y = (X.sum(axis=1) + 2 * rng.normal(size=600)).argsort().argsort() * n_classes // 600
+    model = RandomForestClassifier(random_state=0, **options).fit(X[:300], y[:300])
+    X, y = X[300:], y[300:]
+    assert len(np.unique(model.predict_proba(X)[:, 1])) <= 16
+    groups = features and list(features.values())
+    results = run(model, X, y, device, metric=["accuracy", "auc", "pr_auc"], features=features)
+    for metric, result in results.items():
+        assert result.engine == "forest"
+        expected = reference.loop(
+            lambda X, m=metric: reference.model_score(model, X, y, m), X, groups
+        )
+        reference.assert_matches(result, expected, 1e-12)
