@@ -8,7 +8,7 @@ import psutil
 
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
-from gpu_pfi.models import adapt
+from gpu_pfi.models.adapters.boosters import LightGBMBooster
 from gpu_pfi.options import OptionKeywords
 
 with installed_by("lightgbm"):
@@ -70,9 +70,7 @@ class ImportanceCallback(Recorder):
             self._reach(env.iteration + 1, env.model)
 
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
-        adapted = adapt(model)
-        if adapted.classes is not None:
-            adapted.classes = self._labels_of(len(adapted.classes), self._classes)
+        adapted = LightGBMBooster(model, lambda count: self._labels_of(count, self._classes))
         try:
             return work(adapted)
         finally:

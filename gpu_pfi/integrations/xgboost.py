@@ -1,20 +1,18 @@
 """Importance during XGBoost's training."""
 
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any, Unpack
 
+import numpy as np
+
+from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
-from gpu_pfi.integrations.xgboost_missing import trained_missing
-from gpu_pfi.models import Model
+from gpu_pfi.integrations.xgboost_missing import current_training, trained_missing
 from gpu_pfi.models.adapters.versions import check_xgboost_version
 from gpu_pfi.models.adapters.xgboost import XGBoostModel
-from gpu_pfi.models.forms import Forest
-from gpu_pfi.models.parsed import ParsedModel
-from gpu_pfi.models.readers.xgboost import with_missing
 from gpu_pfi.options import OptionKeywords, require
 from gpu_pfi.warning import for_this_caller
 
@@ -72,10 +70,12 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
     def before_training(self, model: Any) -> Any:
         if not isinstance(model, xgboost.Booster):
             raise TypeError("ImportanceCallback follows one model. Use xgboost.train, not cv.")
+        training = current_training()
+        self._custom_objective = training is not None and training.custom_objective
         if self.missing is not None:
             self._marker = float(self.missing)
         elif xgboost.collective.get_rank() == 0:
-            self._marker = trained_missing(self._dataset.table)
+            self._marker = trained_missing(training, self._dataset.table)
         self._begin(model.num_boosted_rounds())
         return model
 
@@ -94,18 +94,19 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         # XGBoost keeps its random generator and its link to the other ranks in the thread. In the
         # training's own, copying a Booster would reseed the one, and a DMatrix wait on the other.
         with ThreadPoolExecutor(1, initializer=for_this_caller()) as thread:
-            return thread.submit(lambda: work(self._labelled(model))).result()
+            return thread.submit(lambda: work(self._adapted(model))).result()
 
-    def _read(self, model: Any) -> ParsedModel:
-        parsed = super()._read(model)
-        if not math.isnan(self._marker) and isinstance(parsed.form, Forest):
-            parsed.form = with_missing(parsed.form, self._marker)
-        return parsed
+    def _adapted(self, booster: Any) -> XGBoostModel:
+        return XGBoostModel(
+            booster,
+            missing=self._marker,
+            custom_objective=self._custom_objective,
+            class_labels=self._class_labels,
+        )
 
-    def _labelled(self, booster: Any) -> Model:
-        model = XGBoostModel(booster, self._marker)
-        if model.classes is not None:
-            labels = self._dataset.row_data.labels().tolist()
-            if self._classes is not None or not set(labels) <= set(model.classes.tolist()):
-                model.classes = self._labels_of(len(model.classes), self._classes)
-        return model
+    def _class_labels(self, n_classes: int) -> HostArray:
+        """XGBoost trains on the numbers 0, 1, ..., so a y that holds only those means them."""
+        labels = set(self._dataset.row_data.labels().tolist())
+        if self._classes is None and labels <= set(range(n_classes)):
+            return np.arange(n_classes)
+        return self._labels_of(n_classes, self._classes)

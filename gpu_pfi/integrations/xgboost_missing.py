@@ -1,6 +1,6 @@
-"""Which number marks missing values in an XGBoost training.
+"""What an XGBoost training was given that its Booster does not keep and a callback is not told.
 
-A Booster does not keep it and a callback is not told, so it is read from the DMatrix in the caller.
+The objective and the marker of missing values are read from the frame of `xgboost.train`.
 A DMatrix that was sliced or loaded says NaN whatever it was made with, and looks like any other.
 But it stores its marker nowhere. So NaN is refused where X has such a value that may be a marker.
 """
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import HostArray, is_sparse
+from gpu_pfi.backend.arrays import HostArray, is_instance, is_sparse
 from gpu_pfi.backend.threads import blocks
 from gpu_pfi.data import Table
 from gpu_pfi.errors import Unsupported
@@ -60,23 +60,46 @@ class _Stored(NamedTuple):
     """For each column."""
 
 
-def trained_missing(table: Table) -> float:
-    """Call it inside `xgboost.train`. `table` is X."""
+class Training(NamedTuple):
+    """The call of `xgboost.train` that is in progress."""
+
+    matrix: Any
+    by_wrapper: bool
+
+    custom_objective: bool
+    """False for an `XGBClassifier`, which gives probabilities whatever it was trained on."""
+
+
+def current_training() -> Training | None:
+    """Find the innermost `xgboost.train` among this thread's callers."""
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     modules = [str(frame.f_globals.get("__name__")) for frame in frames]
     for depth, frame in enumerate(frames):
         if modules[depth] == "xgboost.training" and "dtrain" in frame.f_locals:
-            matrix = frame.f_locals["dtrain"]
-            wrapped = any(module.startswith(_WRAPPERS) for module in modules[depth:])
-            if math.isnan(matrix.missing) and not wrapped and _may_have_forgotten(matrix):
-                # XGBoost gives its own error for an X that does not hold numbers.
-                with suppress(Unsupported):
-                    _refuse_possible_marker(matrix, table)
-            return float(matrix.missing)
-    raise TypeError(
-        "Outside xgboost.train, ImportanceCallback cannot see which value marks missing data. "
-        "Pass missing=numpy.nan, or the DMatrix's own `missing`."
-    )
+            wrappers = [
+                caller.f_locals.get("self")
+                for caller, module in zip(frames[depth:], modules[depth:], strict=True)
+                if module.startswith(_WRAPPERS)
+            ]
+            classifies = any(is_instance(each, "xgboost", "XGBClassifier") for each in wrappers)
+            custom = frame.f_locals.get("obj") is not None and not classifies
+            return Training(frame.f_locals["dtrain"], bool(wrappers), custom)
+    return None
+
+
+def trained_missing(training: Training | None, table: Table) -> float:
+    """The training's marker of missing values. Raises where X, in `table`, leaves it in doubt."""
+    if training is None:
+        raise TypeError(
+            "Outside xgboost.train, ImportanceCallback cannot see which value marks missing data. "
+            "Pass missing=numpy.nan, or the DMatrix's own `missing`."
+        )
+    matrix = training.matrix
+    if math.isnan(matrix.missing) and not training.by_wrapper and _may_have_forgotten(matrix):
+        # XGBoost gives its own error for an X that does not hold numbers.
+        with suppress(Unsupported):
+            _refuse_possible_marker(matrix, table)
+    return float(matrix.missing)
 
 
 def _may_have_forgotten(matrix: Any) -> bool:

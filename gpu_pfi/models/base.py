@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from gpu_pfi.backend.arrays import Array, HostArray
+from gpu_pfi.models.forms import Forest, Linear
 from gpu_pfi.models.modes import HeldModules
 
 Output: TypeAlias = Literal["value", "probability", "decision", "logit", "label"]
@@ -67,6 +68,10 @@ class Model(ABC):
     def is_network_of(self, X: Any) -> bool:
         """Whether it is a torch module that gets these rows as a tensor, and so sees no index."""
         return False
+
+    def complete_form(self, form: Forest | Linear) -> Forest | Linear:
+        """Add to the flat form any setting that the adapter was given and `original` lacks."""
+        return form
 
     @abstractmethod
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:

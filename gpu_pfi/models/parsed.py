@@ -34,8 +34,12 @@ class ParsedModel:
         """The flat form of the last step, or the reason why there is none."""
         if isinstance(self._split, Unsupported):
             return self._split
+        return _or_reason(self._read)
+
+    def _read(self) -> Forest | Linear:
         whole = self.model.original
-        return _or_reason(read, self.split.final if self.split else whole, whole, self._names)
+        final = self.split.final if self.split else whole
+        return self.model.complete_form(read(final, whole, self._names))
 
 
 def _or_reason(function: Callable[..., Found], *arguments: object) -> Found | Unsupported:

@@ -86,6 +86,45 @@ def test_xgboost_reads_the_trainings_marker_of_missing_values(source, engine, de
     assert_same(callback.history[3], gpu_pfi.permutation_importance(booster, gaps, Y, **OPTIONS))
 
 
+def squared_error(margins, data):
+    return margins - data.get_label(), np.ones_like(margins)
+
+
+@pytest.mark.parametrize("missing", [None, np.nan])
+@pytest.mark.parametrize(
+    "params",
+    [{}, {"base_score": 0.2}, {"objective": "count:poisson"}, {"objective": "binary:logistic"}],
+)
+def test_auto_refuses_a_custom_xgboost_objective_and_a_named_metric_serves(params, missing):
+    xgboost, Callback = library("xgboost")
+    y = (Y > 0).astype(int)
+
+    def fit(**options):
+        callback = Callback(X, y, every=2, missing=missing, **options, **OPTIONS)
+        data = xgboost.DMatrix(X, y)
+        return xgboost.train(params, data, 2, obj=squared_error, callbacks=[callback]), callback
+
+    with pytest.raises(ValueError, match=r"it has a custom objective.*naming a metric"):
+        fit()
+    booster, callback = fit(metric="brier" if "binary" in str(params) else "mse")
+    expected = reference.loop(
+        lambda X: np.mean((booster.inplace_predict(X) - y) ** 2), X, n_repeats=2
+    )
+    reference.assert_matches(callback.history[2], expected, 1e-5)
+
+
+def test_xgboost_wrappers_with_a_custom_objective_are_treated_as_in_a_plain_call():
+    xgboost, Callback = library("xgboost")
+    y = (Y > 0).astype(int)
+    callback = Callback(X, y, every=2, **OPTIONS)
+    settings = {"n_estimators": 2, "base_score": 0.2, "callbacks": [callback]}
+    settings["objective"] = lambda y, margins: (margins - y, np.ones_like(margins))
+    with pytest.raises(ValueError, match="it has a custom objective"):
+        xgboost.XGBRegressor(**settings).fit(X, y)
+    model = xgboost.XGBClassifier(**settings).fit(X, y)
+    assert_same(callback.history[2], gpu_pfi.permutation_importance(model, X, y, **OPTIONS))
+
+
 def with_gaps(marker, share=0.3, seed=0):
     """The rows with gaps in the first column, and the same with a marker in them."""
     gaps = X.copy()

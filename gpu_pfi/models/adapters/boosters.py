@@ -1,10 +1,11 @@
 """Where LightGBM and CatBoost depart from scikit-learn's conventions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import is_instance
+from gpu_pfi.backend.arrays import HostArray, is_instance
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.estimators import Estimator
 from gpu_pfi.models.adapters.functions import Function
@@ -15,16 +16,19 @@ from gpu_pfi.models.base import Output
 
 
 class LightGBMBooster(Function):
-    """Its objective gives the task. With a custom one it is a bare function."""
+    """Its objective gives the task. With a custom one it is a bare function.
+
+    A Booster only numbers its classes. `class_labels(n_classes)` gives their labels.
+    """
 
     gpu = "never"
     rowwise = thread_safe = True
     sums_to_one = False  # multiclassova
 
-    def __init__(self, booster: Any) -> None:
+    def __init__(self, booster: Any, class_labels: Callable[[int], HostArray] = np.arange) -> None:
         objective = lightgbm_objective(booster)
         if objective in ("binary", "multiclass", "multiclassova"):
-            classes = np.arange(max(booster.num_model_per_iteration(), 2))
+            classes = class_labels(max(booster.num_model_per_iteration(), 2))
             super().__init__(booster, booster.predict, "probability", classes)
         else:
             super().__init__(booster, booster.predict, None if objective == "custom" else "value")

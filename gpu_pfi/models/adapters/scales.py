@@ -34,7 +34,7 @@ _UNSUPERVISED = {"clusterer", "density_estimator", "DensityEstimator"}
 # since an ensemble also keeps an unfitted template, and a stack's last model rescales the others.
 _PREDICTING = "best_estimator_", "final_estimator_", "regressor_", "estimators_", "estimator_"
 
-_CUSTOM = "it has a custom objective, so its values may be margins"
+CUSTOM_OBJECTIVE = "it has a custom objective, so its values may be margins"
 
 
 def final_estimators(model: Any) -> list[Any]:
@@ -82,7 +82,7 @@ def _of_estimator(model: Any) -> str | None:
         return _of_xgboost(model)
     if is_instance(model, "lightgbm", "Booster", "LGBMModel"):
         objective = lightgbm_objective(getattr(model, "booster_", model))
-        return _CUSTOM if objective == "custom" else _unless_among(objective, _LIGHTGBM)
+        return CUSTOM_OBJECTIVE if objective == "custom" else _unless_among(objective, _LIGHTGBM)
     if is_instance(model, "catboost", "CatBoost"):
         return _of_catboost(model)
     return None
@@ -104,7 +104,7 @@ def _unless_among(objective: str, on_scale: set[str]) -> str | None:
 def _of_xgboost(model: Any) -> str | None:
     wrapped = is_instance(model, "xgboost", "XGBModel")
     if wrapped and callable(model.objective):
-        return _CUSTOM
+        return CUSTOM_OBJECTIVE
     settings = xgboost_settings(model.get_booster() if wrapped else model)
     objective, sizes = settings["objective"], settings["learner_model_param"]
     for name in "quantile", "expectile":
@@ -127,7 +127,7 @@ def _of_catboost(model: Any) -> str | None:
     loss = json.loads(recorded.get("params", "{}")).get("loss_function")
     name = (loss or json.loads(recorded.get("loss_function", "{}"))).get("type", "unrecorded")
     if name.startswith("PythonUserDefined"):
-        return _CUSTOM
+        return CUSTOM_OBJECTIVE
     # Only a CatBoostRegressor whose own parameters name such a loss undoes the logarithm.
     if name in _CATBOOST_LOGARITHMS:
         kind = getattr(model, "_get_default_prediction_type", None)

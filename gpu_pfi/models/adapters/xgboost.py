@@ -3,12 +3,12 @@
 import copy
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, holds_one_float_array, is_instance, on_gpu
+from gpu_pfi.backend.arrays import Array, HostArray, holds_one_float_array, is_instance, on_gpu
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.estimators import METHODS, Estimator
 from gpu_pfi.models.adapters.outputs import (
@@ -17,9 +17,11 @@ from gpu_pfi.models.adapters.outputs import (
     logits_to_probabilities,
     without_tensor,
 )
-from gpu_pfi.models.adapters.scales import why_off_scale
+from gpu_pfi.models.adapters.scales import CUSTOM_OBJECTIVE, why_off_scale
 from gpu_pfi.models.adapters.traits import xgboost_settings
 from gpu_pfi.models.base import Model, Output
+from gpu_pfi.models.forms import Forest, Linear
+from gpu_pfi.models.readers.xgboost import with_missing
 
 _PROBABILITY_OBJECTIVES = ("binary:logistic", "reg:logistic", "binary:hinge", "multi:softprob")
 
@@ -53,12 +55,23 @@ def _gpu_of(X: Any) -> int | None:
 
 
 class XGBoostModel(Model):
-    """Goes to the booster itself, since the wrappers copy each prediction to the host."""
+    """Calls the booster itself, since the wrappers copy each prediction to the host.
+
+    The keywords say what a Booster, unlike a wrapper, does not record of its training: the number
+    that marks a missing value, whether the objective was a user's function, and, as a function of
+    the number of classes, their labels.
+    """
 
     rowwise = True
 
-    def __init__(self, model: Any, missing: float = np.nan) -> None:
-        """`missing` is for a Booster, which unlike a wrapper has none of its own."""
+    def __init__(
+        self,
+        model: Any,
+        *,
+        missing: float = np.nan,
+        custom_objective: bool = False,
+        class_labels: Callable[[int], HostArray] = np.arange,
+    ) -> None:
         self.original = model
         wrapped = is_instance(model, "xgboost", "XGBModel")
         booster = model.get_booster() if wrapped else model
@@ -86,10 +99,13 @@ class XGBoostModel(Model):
         self._multilabel = int(sizes["num_target"]) > 1
         self._margins = classifies and objective == "multi:softmax"
         self.task = "classification" if classifies else "regression"
-        self.classes = np.arange(max(int(sizes["num_class"]), 2)) if classifies else None
+        self.classes = class_labels(max(int(sizes["num_class"]), 2)) if classifies else None
+        if custom_objective:
+            self.off_scale = CUSTOM_OBJECTIVE
+        elif not classifies:
+            self.off_scale = why_off_scale(model)
         if not classifies:
             self.outputs = frozenset({"value"})
-            self.off_scale = why_off_scale(model)
         elif objective == "binary:logitraw" and not wrapped:
             self.outputs = frozenset(() if self._multilabel else ("decision",))
         elif self._multilabel:
@@ -98,6 +114,12 @@ class XGBoostModel(Model):
             self.outputs = frozenset({"probability", "label"})
         else:  # the wrapper's `predict_proba` gives raw scores
             self.outputs = frozenset({"decision", "label"})
+
+    def complete_form(self, form: Forest | Linear) -> Forest | Linear:
+        is_booster = is_instance(self.original, "xgboost", "Booster")
+        if is_booster and isinstance(form, Forest) and not np.isnan(self._missing):
+            return with_missing(form, self._missing)
+        return form
 
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
         X = without_tensor(X)
