@@ -3,15 +3,14 @@
 import copy
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from functools import cache, partial, wraps
+from functools import cache, partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from joblib import effective_n_jobs
 from sklearn import inspection
-from sklearn.metrics import check_scoring, get_scorer
-from sklearn.metrics._scorer import _MultimetricScorer, _PassthroughScorer, _Scorer
+from sklearn.metrics import check_scoring
 from sklearn.utils import Bunch, _safe_indexing, check_array, check_random_state
 from sklearn.utils._param_validation import validate_params
 from sklearn.utils.random import sample_without_replacement
@@ -26,24 +25,15 @@ from gpu_pfi.engines.stacked.calling import Call, Caller, answer_shuffles
 from gpu_pfi.errors import NotFinite, describe
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.metrics.base import Unsuited
-from gpu_pfi.models.adapters.traits import library_of, may_use_gpu
+from gpu_pfi.metrics.sklearn_scorers import scorers_of_predictions
+from gpu_pfi.models.adapters.traits import may_use_gpu
 from gpu_pfi.models.forms import Forest, Linear
-from gpu_pfi.models.pipelines.wrappers import exact_class
 from gpu_pfi.options import checked_options, count_cores
 from gpu_pfi.results import Result
 from gpu_pfi.shuffles.donors import GivenDonors
 from gpu_pfi.warning import warn_of_fallback
 
 __all__ = ["permutation_importance"]
-
-# The `score` methods that are a named scorer of the estimator's predictions and nothing else.
-_PLAIN_SCORES = {
-    ("sklearn", "RegressorMixin.score"): "r2",
-    ("sklearn", "ClassifierMixin.score"): "accuracy",
-    ("sklearn", "KNeighborsClassifier.score"): "accuracy",
-    ("catboost", "CatBoostRegressor.score"): "r2",
-    ("catboost", "CatBoostClassifier.score"): "accuracy",
-}
 
 
 @validate_params(  # type: ignore[untyped-decorator]
@@ -108,7 +98,7 @@ def permutation_importance(
 
     results, failure = None, None
     try:
-        scorers = _of_predictions(scorer, estimator, y, sample_weight)
+        scorers = scorers_of_predictions(scorer, estimator, y, sample_weight)
         if scorers and repeated is None:
             data = table, y, sample_weight, donors
             results = _on_engines(estimator, data, scorers, n_workers, score_baseline)
@@ -177,52 +167,6 @@ def _weighted(sample_weight: Any) -> dict[str, Any]:
 def _score(scorer: Any, estimator: Any, y: Any, sample_weight: Any, names: Any, X: Any) -> Any:
     X = X if names is None else X.set_axis(names, axis=1)
     return scorer(estimator, X, copy.copy(y), **_weighted(sample_weight))
-
-
-def _of_predictions(scorer: Any, estimator: Any, y: Any, weights: Any) -> dict[Hashable, Any]:
-    """Each scorer as one that needs only predictions; empty if any of them needs more."""
-    named = scorer._scorers if type(scorer) is _MultimetricScorer else {None: scorer}
-    plain = {name: _plain_scorer(each, estimator, y) for name, each in named.items()}
-    if y is None or None in plain.values():
-        return {}
-    return {name: _with_given_targets(each, y, weights) for name, each in plain.items()}
-
-
-def _plain_scorer(scorer: Any, estimator: Any, y: Any) -> Any:
-    if type(scorer) is not _PassthroughScorer:
-        return scorer if type(scorer) is _Scorer else None
-    kind = None if "score" in getattr(estimator, "__dict__", ()) else exact_class(estimator)
-    if kind == "Pipeline":
-        return _plain_scorer(scorer, estimator.steps[-1][1], y)
-    if kind == "FrozenEstimator":
-        return _plain_scorer(scorer, estimator.estimator, y)
-    if kind is not None and kind.endswith("SearchCV"):
-        own = estimator.scorer_
-        own = own[estimator.refit] if isinstance(own, dict) else own
-        return _plain_scorer(own, estimator.best_estimator_, y)
-    method = estimator.score
-    library = library_of(method)
-    name = _PLAIN_SCORES.get((library, getattr(method, "__qualname__", "")))
-    pools_targets = library == "catboost" and np.ndim(y) > 1
-    if name is None or pools_targets or getattr(method, "__self__", None) is not estimator:
-        return None
-    return get_scorer(name)
-
-
-def _with_given_targets(scorer: Any, y: Any, weights: Any) -> Any:
-    """Engines hand a function flat arrays, but a user's may rely on y being a Series."""
-    function = scorer._score_func
-    if library_of(function) == "sklearn":
-        return scorer
-
-    @wraps(function)
-    def with_given(_: Any, predicted: Any, **options: Any) -> Any:
-        given = _weighted(weights) if "sample_weight" in options else {}
-        return function(copy.copy(y), predicted, **options | given)
-
-    changed = copy.copy(scorer)
-    changed._score_func = with_given
-    return changed
 
 
 def _on_engines(
