@@ -6,7 +6,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.inference import row_effects as rows
-from gpu_pfi.inference.influence import Influence, RowInfluences
+from gpu_pfi.inference.row_effects import Influence, RowInfluences
 from gpu_pfi.metrics.base import RowLosses, Scorer
 
 
