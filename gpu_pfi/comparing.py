@@ -6,9 +6,8 @@ from typing import Any, Unpack
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray, to_host
-from gpu_pfi.data import Table, as_table, as_vector
+from gpu_pfi.data import Table, as_table, as_vector, check_same_order
 from gpu_pfi.data.features import Columns
-from gpu_pfi.data.pairing import check_same_order
 from gpu_pfi.data.targets import Unscorable, check_labels
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.metrics.selection import automatic, define_all, is_several

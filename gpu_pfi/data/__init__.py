@@ -5,11 +5,11 @@ from typing import Any
 from gpu_pfi.backend.arrays import is_sparse
 from gpu_pfi.data.conversion import as_vector, is_frame, is_series, refuse_lazy
 from gpu_pfi.data.dense import dense_table
-from gpu_pfi.data.frames import frame_table, series_table
+from gpu_pfi.data.frames import check_same_order, frame_table, series_table
 from gpu_pfi.data.sparse import sparse_table
 from gpu_pfi.data.table import Rows, Stack, Swap, Table
 
-__all__ = ["Rows", "Stack", "Swap", "Table", "as_table", "as_vector"]
+__all__ = ["Rows", "Stack", "Swap", "Table", "as_table", "as_vector", "check_same_order"]
 
 
 def as_table(X: Any) -> Table:

@@ -21,7 +21,7 @@ from gpu_pfi.backend.arrays import (
     to_host,
 )
 from gpu_pfi.data import as_table
-from gpu_pfi.data.conversion import as_array, is_frame, is_series, without_views
+from gpu_pfi.data.conversion import input_array, is_frame, is_series, without_views
 
 HOST_BLOCK = 1 << 15
 """Cells that are gathered at a time. They stay in the core's cache."""
@@ -45,7 +45,7 @@ def checksum(values: Any, rows: HostArray | None = None) -> int:
     is_masked = isinstance(values, np.ma.MaskedArray)
     is_array = not (is_sparse or is_masked or is_frame(values) or is_series(values))
     if is_array:
-        values = as_array(values, "X")
+        values = input_array(values, "X")
     if rows is not None and (not is_sparse or values.format == "csr"):
         total.add(values.shape[0] if is_sparse else len(values))
         values = _take(values, rows)

@@ -1,9 +1,9 @@
 """The values of any container as a NumPy or CuPy array."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,10 +14,15 @@ from gpu_pfi.backend.arrays import (
     namespace,
     on_gpu,
     sole_dtype,
+    to_device_of,
     to_host,
 )
+from gpu_pfi.errors import Unsupported
 
 _DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
+
+Names: TypeAlias = Sequence[Hashable] | None
+"""Of a frame's columns. An array has none."""
 
 
 def as_vector(values: Any, argument: str) -> Array:
@@ -34,7 +39,7 @@ def as_vector(values: Any, argument: str) -> Array:
     elif isinstance(values, np.ma.MaskedArray):
         array = _with_gaps(values.compressed(), np.ma.getmaskarray(values))
     else:
-        array = as_array(values, argument)
+        array = input_array(values, argument)
         if array.dtype.kind in "OT":
             array = _marking_gaps(array.astype(object, copy=False))
             if isinstance(values, Sequence):
@@ -53,6 +58,31 @@ def is_frame(value: object) -> bool:
     return is_instance(value, "pyarrow", "Table") or any(
         is_instance(value, library, "DataFrame") for library in ("pandas", "polars", "cudf")
     )
+
+
+def frame_library(rows: object) -> str | None:
+    for library in _COLUMN_READERS:
+        if is_instance(rows, library, "Table" if library == "pyarrow" else "DataFrame"):
+            return library
+    return None
+
+
+def column_names(rows: Any) -> Names:
+    library = frame_library(rows)
+    if library is None:
+        return None
+    return list(rows.column_names if library == "pyarrow" else rows.columns)
+
+
+def count_rows(X: Any) -> int:
+    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
+
+
+def is_on_gpu(X: Any) -> bool:
+    """Whether a container of any kind is in GPU memory."""
+    if is_instance(X, "cudf", "DataFrame", "Series"):
+        return True
+    return hasattr(type(X), "__dlpack_device__") and X.__dlpack_device__()[0] in _DLPACK_CUDA
 
 
 def is_series(value: object) -> bool:
@@ -80,7 +110,7 @@ def refuse_lazy(value: object, argument: str) -> None:
         )
 
 
-def as_array(values: Any, argument: str) -> Array:
+def input_array(values: Any, argument: str) -> Array:
     """An array of any library, or nested lists, on the side it is on; a view where possible."""
     if on_gpu(values):
         return values
@@ -108,6 +138,39 @@ def as_array(values: Any, argument: str) -> Array:
         f"{argument} must be an array, a tensor, a list, or a frame or series of pandas, Polars, "
         f"PyArrow or cuDF; got {type(values).__name__}. Convert it to one of these."
     )
+
+
+def as_array(values: Any) -> Array:
+    """A NumPy or CuPy array, with no copy where that can be avoided."""
+    if isinstance(values, np.ndarray) or on_gpu(values):
+        return namespace(values).asarray(values)
+    if is_instance(values, "torch", "Tensor"):
+        values = values.detach()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()
+        if not (values.is_cuda and "cupy" in sys.modules):
+            return values.numpy(force=True)
+    if is_instance(values, "cudf", "DataFrame", "Series"):
+        try:
+            return values.to_cupy()
+        except TypeError:  # text
+            return values.to_numpy()
+    if is_instance(values, "scipy.sparse", "spmatrix", "sparray"):
+        return values.toarray()
+    if "cupy" in sys.modules and is_on_gpu(values):
+        cupy = sys.modules["cupy"]
+        with cupy.cuda.Device(values.__dlpack_device__()[1]):
+            return cupy.from_dlpack(values)
+    if hasattr(values, "__cuda_array_interface__") and "cupy" in sys.modules:
+        return sys.modules["cupy"].asarray(values)
+    if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
+        return np.from_dlpack(values)
+    return np.asarray(values)
+
+
+def without_tensor(X: Any) -> Any:
+    """X for a library that reads frames, NumPy and CuPy, but no other arrays."""
+    return as_array(X) if hasattr(type(X), "__dlpack__") else X
 
 
 def tensor_view(tensor: Any, argument: str) -> Array:
@@ -265,3 +328,102 @@ def _numbers_if_possible(objects: HostArray) -> HostArray:
     if present and all(isinstance(value, Real) for value in present):
         return np.asarray(_with_gaps(np.array(present), missing))
     return objects
+
+
+class Column(NamedTuple):
+    values: Array
+    """Numbers, with NaN for missing; or positions in `labels`, with -1 for missing."""
+
+    labels: list[Any] | None = None
+
+    is_text: bool = False
+    """Whether the labels were gathered from the rows, not declared by the dtype."""
+
+    def recoded(self, codes: Any, missing: float = np.nan) -> Array:
+        """The code of each row's label, given one code for each label."""
+        table = np.append(np.asarray(codes, np.float32), np.float32(missing))
+        return to_device_of(table, self.values)[self.values]
+
+
+def frame_columns(frame: Any, library: str) -> list[Column]:
+    return _COLUMN_READERS[library](frame)
+
+
+def text_column(values: HostArray) -> Column:
+    import pandas as pd
+
+    try:
+        positions, labels = pd.factorize(values)
+    except TypeError as error:
+        raise Unsupported("X holds objects that are neither numbers nor labels") from error
+    return Column(positions, list(labels), is_text=True)
+
+
+def _unknown_dtype(dtype: object) -> Unsupported:
+    return Unsupported(f"X has a column of dtype {dtype}")
+
+
+def _pandas_column(series: Any) -> Column:
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+        return Column(series.to_numpy())
+    if dtype.name == "category":
+        return Column(series.array.codes, dtype.categories.tolist())
+    if dtype.kind in "biuf" and not is_instance(dtype, "pandas", "SparseDtype"):
+        return Column(series.to_numpy(np.float64, na_value=np.nan))
+    if dtype.name == "object":
+        return text_column(series.to_numpy())
+    if dtype.name in ("str", "string"):
+        return text_column(series.array)
+    raise _unknown_dtype(dtype)
+
+
+def _cudf_column(series: Any) -> Column:
+    if series.dtype.name == "category":
+        positions = series.cat.codes.astype(np.int32).fillna(-1).to_cupy()
+        return Column(positions, series.cat.categories.to_pandas().tolist())
+    if series.dtype.kind not in "biuf":
+        raise _unknown_dtype(series.dtype)
+    if series.has_nulls:
+        return Column(series.astype(np.float64).to_cupy(na_value=np.nan))
+    return Column(series.values)  # `to_cupy` fails on pandas' nullable dtypes
+
+
+def _polars_column(series: Any) -> Column:
+    pl = sys.modules["polars"]
+    dtype = series.dtype
+    if dtype.is_float() or (dtype.is_integer() and "128" not in str(dtype)):
+        return Column(series.to_numpy())
+    if dtype == pl.Boolean:
+        return Column(series.cast(pl.Float32).to_numpy())
+    if dtype in (pl.Categorical, pl.String):
+        series = series.cast(pl.String)
+        series = series.cast(pl.Enum(series.drop_nulls().unique()))
+    elif dtype != pl.Enum:
+        raise _unknown_dtype(dtype)
+    positions = series.to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
+    return Column(positions, series.dtype.categories.to_list(), is_text=dtype != pl.Enum)
+
+
+def _arrow_column(chunks: Any) -> Column:
+    types = sys.modules["pyarrow"].types
+    dtype = chunks.type
+    if types.is_floating(dtype) or types.is_integer(dtype):
+        return Column(chunks.to_numpy())
+    if types.is_boolean(dtype):
+        return Column(chunks.cast("float32").to_numpy())
+    is_text = types.is_string(dtype) or types.is_large_string(dtype)
+    if not is_text and not types.is_dictionary(dtype):
+        raise _unknown_dtype(dtype)
+    array = (chunks.dictionary_encode() if is_text else chunks).combine_chunks()
+    positions = array.indices.cast("int32").fill_null(-1).to_numpy()
+    return Column(positions, array.dictionary.to_pylist(), is_text)
+
+
+# Each library is asked directly: narwhals does not give the codes of a categorical column.
+_COLUMN_READERS: dict[str, Callable[[Any], list[Column]]] = {
+    "pandas": lambda frame: [_pandas_column(series) for _, series in frame.items()],
+    "cudf": lambda frame: [_cudf_column(series) for _, series in frame.items()],
+    "polars": lambda frame: list(map(_polars_column, frame.get_columns())),
+    "pyarrow": lambda table: list(map(_arrow_column, table.columns)),
+}

@@ -22,7 +22,7 @@ from gpu_pfi.backend.arrays import (
     to_device_of,
     to_host,
 )
-from gpu_pfi.data.conversion import as_array, tensor_view
+from gpu_pfi.data.conversion import input_array, tensor_view
 from gpu_pfi.data.table import Rows, Stack, Swap, Table
 
 Wrap: TypeAlias = Callable[[Array], Any]
@@ -46,7 +46,7 @@ def dense_table(X: Any) -> Table:
             bits = tensor_view(X.detach().view(torch.int16), "X")
             return _Bfloat16Table(bits, lambda buffer: _to_tensor(buffer).view(torch.bfloat16))
         return DenseTable(tensor_view(X, "X"), _to_tensor)
-    values = as_array(X, "X")
+    values = input_array(X, "X")
     if values.dtype.kind == "V":
         raise TypeError("X is a structured array. Pass pandas.DataFrame(X).")
     if values.ndim == 1 and is_text(values):
@@ -124,7 +124,7 @@ class DenseTable(Table):
         return BufferStack(detached(buffer), self._gather, self._wrap)
 
     def same(self, first: Any, second: Any) -> bool:
-        return same_values(as_array(first, "X"), as_array(second, "X"))
+        return same_values(input_array(first, "X"), input_array(second, "X"))
 
     def codes(self, columns: HostArray, rows: slice) -> Array:
         part = self._values[rows]

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, Self, Unpack
 
 from gpu_pfi.backend.devices import Device, device_of
+from gpu_pfi.data import check_same_order
 from gpu_pfi.data.dataset import Dataset, prepare
-from gpu_pfi.data.pairing import check_same_order
 from gpu_pfi.engines.linear.fused import can_sum_at_once, run_summed_at_once
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.evaluation import placing

@@ -18,10 +18,9 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray, is_instance, is_sparse
 from gpu_pfi.backend.threads import blocks
 from gpu_pfi.data import Table
+from gpu_pfi.data.conversion import frame_columns, frame_library, without_tensor
 from gpu_pfi.errors import Unsupported
-from gpu_pfi.models.adapters.outputs import without_tensor
 from gpu_pfi.models.readers.encoding import as_floats
-from gpu_pfi.models.readers.frames import frame_columns, frame_library
 
 _WRAPPERS = ("xgboost.sklearn", "xgboost.dask", "xgboost.spark")
 """They make the DMatrix themselves, with their own `missing`."""

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray, is_instance
+from gpu_pfi.data.conversion import without_tensor
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.estimators import Estimator
 from gpu_pfi.models.adapters.functions import Function
-from gpu_pfi.models.adapters.outputs import without_tensor
 from gpu_pfi.models.adapters.scales import lightgbm_objective, why_off_scale
 from gpu_pfi.models.adapters.traits import is_multilabel
 from gpu_pfi.models.base import Output

@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, is_instance, on_gpu, to_host
+from gpu_pfi.data.conversion import as_array, count_rows
 from gpu_pfi.models.adapters import scales, task, traits
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.outputs import (
-    as_array,
     as_columns,
     as_decision,
     as_numbers,
     check_no_nan,
     check_probabilities,
     check_width,
-    count_rows,
     first_largest,
     positions_in,
 )

@@ -9,16 +9,15 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_host
+from gpu_pfi.data.conversion import as_array, count_rows
 from gpu_pfi.models.adapters import task
 from gpu_pfi.models.adapters.outputs import (
-    as_array,
     as_columns,
     as_decision,
     as_numbers,
     check_no_nan,
     check_probabilities,
     check_width,
-    count_rows,
     first_largest,
     logits_to_probabilities,
     positions_in,

@@ -10,15 +10,15 @@ from itertools import chain
 from typing import Any
 
 from gpu_pfi.backend.arrays import Array, HostArray, is_instance, namespace
+from gpu_pfi.data.conversion import count_rows, is_frame, is_on_gpu
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.models.adapters.functions import Function, Returns
-from gpu_pfi.models.adapters.outputs import as_columns, count_rows, is_on_gpu
+from gpu_pfi.models.adapters.outputs import as_columns
 from gpu_pfi.models.adapters.tensors import (
     NoTensor,
     NotNumbers,
     Survey,
     as_tensor,
-    is_frame,
     loss_in_cast,
     row_blocks,
     survey,

@@ -1,6 +1,5 @@
 """From whatever a model returns to the arrays that `Output` describes."""
 
-import sys
 from itertools import repeat
 from typing import Any
 
@@ -9,62 +8,17 @@ import numpy as np
 from gpu_pfi.backend.arrays import (
     Array,
     HostArray,
-    is_instance,
     namespace,
     on_gpu,
     to_current_gpu,
     to_host,
 )
+from gpu_pfi.data.conversion import as_array
 from gpu_pfi.errors import NoClass
 from gpu_pfi.models import links
 
-_DLPACK_CUDA = (2, 13)  # device memory and managed memory
 _RANGE_SLACK = 1e-6
 _SUM_SLACK = 0.01  # bfloat16 probabilities are this coarse
-
-
-def count_rows(X: Any) -> int:
-    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
-
-
-def is_on_gpu(X: Any) -> bool:
-    """Whether a container of any kind is in GPU memory."""
-    if is_instance(X, "cudf", "DataFrame", "Series"):
-        return True
-    return hasattr(type(X), "__dlpack_device__") and X.__dlpack_device__()[0] in _DLPACK_CUDA
-
-
-def as_array(values: Any) -> Array:
-    """A NumPy or CuPy array, with no copy where that can be avoided."""
-    if isinstance(values, np.ndarray) or on_gpu(values):
-        return namespace(values).asarray(values)
-    if is_instance(values, "torch", "Tensor"):
-        values = values.detach()
-        if values.is_floating_point() and values.element_size() < 4:
-            values = values.float()
-        if not (values.is_cuda and "cupy" in sys.modules):
-            return values.numpy(force=True)
-    if is_instance(values, "cudf", "DataFrame", "Series"):
-        try:
-            return values.to_cupy()
-        except TypeError:  # text
-            return values.to_numpy()
-    if is_instance(values, "scipy.sparse", "spmatrix", "sparray"):
-        return values.toarray()
-    if "cupy" in sys.modules and is_on_gpu(values):
-        cupy = sys.modules["cupy"]
-        with cupy.cuda.Device(values.__dlpack_device__()[1]):
-            return cupy.from_dlpack(values)
-    if hasattr(values, "__cuda_array_interface__") and "cupy" in sys.modules:
-        return sys.modules["cupy"].asarray(values)
-    if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
-        return np.from_dlpack(values)
-    return np.asarray(values)
-
-
-def without_tensor(X: Any) -> Any:
-    """X for a library that reads frames, NumPy and CuPy, but no other arrays."""
-    return as_array(X) if hasattr(type(X), "__dlpack__") else X
 
 
 def as_columns(returned: Any, n_rows: int) -> Array:

@@ -4,9 +4,9 @@ import sys
 from typing import Any
 
 from gpu_pfi.backend.arrays import is_instance, to_current_gpu
+from gpu_pfi.data.conversion import as_array, is_on_gpu
 from gpu_pfi.models.adapters.estimators import Estimator
 from gpu_pfi.models.adapters.functions import Function
-from gpu_pfi.models.adapters.outputs import as_array, is_on_gpu
 from gpu_pfi.models.base import Output
 
 _GPU_FORESTS = ("GPUForestInferenceClassifier", "GPUForestInferenceRegressor")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, is_instance, namespace, on_device_of, on_gpu
-from gpu_pfi.models.adapters.outputs import as_array, count_rows
+from gpu_pfi.data.conversion import as_array, count_rows, is_frame
 
 _BLOCK_VALUES = 1 << 20  # A survey's temporary arrays then take a few tens of MiB.
 _EXACT_IN_FLOAT64 = 2**53
@@ -38,12 +38,6 @@ class Survey(NamedTuple):
 
     numbers: bool = True
     """Whether the rows hold only numbers."""
-
-
-def is_frame(X: Any) -> bool:
-    return is_instance(X, "pyarrow", "Table") or any(
-        is_instance(X, library, "DataFrame") for library in ("pandas", "polars", "cudf")
-    )
 
 
 def row_blocks(X: Any, n_values: int) -> Iterator[Any]:

@@ -9,14 +9,10 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, holds_one_float_array, is_instance, on_gpu
+from gpu_pfi.data.conversion import is_on_gpu, without_tensor
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.estimators import METHODS, Estimator
-from gpu_pfi.models.adapters.outputs import (
-    first_largest,
-    is_on_gpu,
-    logits_to_probabilities,
-    without_tensor,
-)
+from gpu_pfi.models.adapters.outputs import first_largest, logits_to_probabilities
 from gpu_pfi.models.adapters.scales import CUSTOM_OBJECTIVE, why_off_scale
 from gpu_pfi.models.adapters.traits import xgboost_settings
 from gpu_pfi.models.base import Model, Output

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, is_instance
+from gpu_pfi.data.conversion import Names
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
 from gpu_pfi.models.readers.categories import NO_PAIRS
 from gpu_pfi.models.readers.encoding import Encoding
-from gpu_pfi.models.readers.frames import Names
 from gpu_pfi.models.readers.identity import Reader
 
 _CLASSIFIER_LINKS: dict[str, Callable[[Array], Array]] = {

@@ -15,8 +15,8 @@ from gpu_pfi.backend.arrays import (
     on_gpu,
     to_device_of,
 )
+from gpu_pfi.data.conversion import Column, Names, column_names, frame_columns, frame_library
 from gpu_pfi.errors import Unsupported
-from gpu_pfi.models.readers.frames import Column, Names, column_names, frame_columns, frame_library
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from gpu_pfi.data.conversion import Names
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.pipelines.wrappers import flat_steps
 from gpu_pfi.models.readers.encoding import Encoding
-from gpu_pfi.models.readers.frames import Names
 
 
 def last_step_names(model: Any, names: Sequence[Hashable]) -> Names:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of
+from gpu_pfi.data.conversion import Column, column_names, text_column
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.readers.categories import codes_by_label
 from gpu_pfi.models.readers.encoding import Encoding, as_floats
-from gpu_pfi.models.readers.frames import Column, column_names, text_column
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_device_of
+from gpu_pfi.data.conversion import Column, Names, frame_library
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
 from gpu_pfi.models.readers.categories import NO_PAIRS, codes_by_label
 from gpu_pfi.models.readers.encoding import Encoding, as_floats, whole_codes
-from gpu_pfi.models.readers.frames import Column, Names, frame_library
 from gpu_pfi.models.readers.identity import Reader, exact_name, require_fitted
 from gpu_pfi.models.readers.ubjson import Trees, parse_model
 
