@@ -10,8 +10,8 @@ from gpu_pfi.engines import registry
 from gpu_pfi.engines.base import Engine, Job
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.metrics.base import CallingScorer, Scorer
-from gpu_pfi.models.adapters.traits import may_use_gpu
 from gpu_pfi.models.parsed import ParsedModel
+from gpu_pfi.models.recognition import may_use_gpu
 
 OVERHEAD_BYTES = 1 << 16
 TO_BUILD_AN_ENGINE = 1 << 17

@@ -26,8 +26,8 @@ from gpu_pfi.errors import NotFinite, describe
 from gpu_pfi.evaluation import Evaluation
 from gpu_pfi.metrics.base import Unsuited
 from gpu_pfi.metrics.sklearn_scorers import scorers_of_predictions
-from gpu_pfi.models.adapters.traits import may_use_gpu
 from gpu_pfi.models.forms import Forest, Linear
+from gpu_pfi.models.recognition import may_use_gpu
 from gpu_pfi.options import checked_options, count_cores
 from gpu_pfi.results import Result
 from gpu_pfi.shuffles.donors import GivenDonors

@@ -11,7 +11,7 @@ from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
 from gpu_pfi.integrations.xgboost_missing import current_training, trained_missing
-from gpu_pfi.models.adapters.versions import check_xgboost_version
+from gpu_pfi.models.adapters.traits import check_xgboost_version
 from gpu_pfi.models.adapters.xgboost import XGBoostModel
 from gpu_pfi.options import OptionKeywords, require
 from gpu_pfi.warning import for_this_caller

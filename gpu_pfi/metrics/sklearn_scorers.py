@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.models.adapters.traits import library_of
-from gpu_pfi.models.pipelines.wrappers import exact_class
+from gpu_pfi.models.recognition import exact_class
 
 # The `score` methods that are a named scorer of the estimator's predictions and nothing else.
 _PLAIN_SCORES = {

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.models.forms import Forest, Linear
-from gpu_pfi.models.modes import HeldModules
+from gpu_pfi.models.torch_modules import HeldModules
 
 Output: TypeAlias = Literal["value", "probability", "decision", "logit", "label"]
 """What a model can be asked for. For n rows, each is a NumPy or CuPy array of shape (n, k).

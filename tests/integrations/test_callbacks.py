@@ -18,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import gpu_pfi
-from gpu_pfi.models.adapters.versions import check_versions
+from gpu_pfi.models.adapters.traits import check_versions
 from tests.support import reference
 
 RANDOM = np.random.default_rng(0)

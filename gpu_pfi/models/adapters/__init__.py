@@ -8,10 +8,10 @@ from gpu_pfi.models.adapters.estimators import METHODS, Estimator
 from gpu_pfi.models.adapters.functions import Function, Predictor
 from gpu_pfi.models.adapters.networks import Network, network_of
 from gpu_pfi.models.adapters.rapids import NVFOREST_CLASSES, CumlEstimator, NvForest
-from gpu_pfi.models.adapters.traits import check_fitted, predicts_as_shipped
-from gpu_pfi.models.adapters.versions import check_versions
+from gpu_pfi.models.adapters.traits import check_fitted, check_versions
 from gpu_pfi.models.adapters.xgboost import XGBoostEstimator, XGBoostModel
 from gpu_pfi.models.base import Model
+from gpu_pfi.models.recognition import predicts_as_shipped
 
 
 def adapt(model: Any) -> Model:

@@ -8,21 +8,7 @@ from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.models.adapters.functions import Predictor
 from gpu_pfi.models.adapters.outputs import listing
 from gpu_pfi.models.base import Model
-
-# scikit-learn's objects that hand X on as it is: module, classes, the attribute that receives it.
-_WRAPPERS = (
-    ("sklearn.model_selection._search", ("BaseSearchCV",), "best_estimator_"),
-    ("sklearn.model_selection", ("FixedThresholdClassifier",), "estimator_"),
-    ("sklearn.model_selection", ("TunedThresholdClassifierCV",), "estimator_"),
-    ("sklearn.frozen", ("FrozenEstimator",), "estimator"),
-    ("sklearn.compose", ("TransformedTargetRegressor",), "regressor_"),
-    ("sklearn.calibration", ("CalibratedClassifierCV",), "calibrated_classifiers_"),
-    ("sklearn.calibration", ("_CalibratedClassifier",), "estimator"),
-    ("sklearn.ensemble", ("VotingClassifier", "VotingRegressor"), "estimators_"),
-    ("sklearn.ensemble", ("StackingClassifier", "StackingRegressor"), "estimators_"),
-    ("sklearn.multiclass", ("OneVsRestClassifier",), "estimators_"),
-    ("sklearn.multioutput", ("MultiOutputClassifier", "MultiOutputRegressor"), "estimators_"),
-)
+from gpu_pfi.models.recognition import receivers
 
 
 def fitted_columns(model: Any) -> tuple[list[Hashable] | None, int | None]:
@@ -110,29 +96,11 @@ def _wrong_columns(faults: list[str]) -> ValueError:
 
 def _first_readers(model: Any) -> Iterator[Any]:
     """The objects inside a model that get X itself."""
-    inner = _receivers(model)
+    inner = [model.function] if isinstance(model, Predictor) else receivers(model)
     if inner is None:
         yield model
     for receiver in inner or ():
         yield from _first_readers(receiver)
-
-
-def _receivers(model: Any) -> list[Any] | None:
-    if isinstance(model, Predictor):
-        return [model.function]
-    if callable(model) and hasattr(model, "__self__"):
-        return [model.__self__] if getattr(model, "__name__", "").startswith("predict") else None
-    if not type(model).__module__.startswith("sklearn.") or getattr(model, "passthrough", False):
-        return None
-    if is_instance(model, "sklearn.pipeline", "Pipeline"):
-        return [step for _, step in model.steps if not isinstance(step, str | None)][:1]
-    if is_instance(model, "sklearn.pipeline", "FeatureUnion"):
-        return [step for _, step in model.transformer_list]
-    for module, classes, attribute in _WRAPPERS:
-        if is_instance(model, module, *classes) and hasattr(model, attribute):
-            inner = getattr(model, attribute)
-            return inner if isinstance(inner, list) else [inner]
-    return None
 
 
 def _reads_any_shape(reader: Any) -> bool:

@@ -25,6 +25,7 @@ from gpu_pfi.models.adapters.outputs import (
     positions_in,
 )
 from gpu_pfi.models.base import Model, Output
+from gpu_pfi.models.recognition import declared_type, final_estimators, is_plain, parts_of
 
 METHODS: dict[Output, str] = {
     "value": "predict",
@@ -40,16 +41,16 @@ class Estimator(Model):
 
     def __init__(self, estimator: Any) -> None:
         self.original = estimator
-        parts = traits.parts_of(estimator)
+        parts = parts_of(estimator)
         self.feature_names, self.n_features = fitted_columns(estimator)
         self.gpu = traits.takes_gpu_data(parts)
-        self.rowwise = self.thread_safe = all(map(traits.is_plain, parts))
+        self.rowwise = self.thread_safe = all(map(is_plain, parts))
         # scikit-learn keeps its settings for each thread, and workers must predict as the caller.
         self._config = sys.modules["sklearn"].get_config() if "sklearn" in sys.modules else None
         self._checked_on_gpu = False
 
         self.task, self.classes, self.outputs = None, None, frozenset()
-        declared = traits.declared_type(estimator)
+        declared = declared_type(estimator)
         classes = getattr(estimator, "classes_", None)
         scores = {name for name in _SCORES if hasattr(estimator, METHODS[name])}
         if declared == "regressor":
@@ -158,7 +159,7 @@ class Estimator(Model):
 
 def _marks_outliers_negative(detector: Any) -> bool:
     """Other libraries' detectors, such as PyOD's, declare the same type and score the other way."""
-    finals = scales.final_estimators(detector)
+    finals = final_estimators(detector)
     return all(is_instance(final, "sklearn.base", "OutlierMixin") for final in finals)
 
 

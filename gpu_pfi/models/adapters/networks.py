@@ -24,7 +24,7 @@ from gpu_pfi.models.adapters.tensors import (
     survey,
 )
 from gpu_pfi.models.base import Model
-from gpu_pfi.models.graphs import fixed_input_shape
+from gpu_pfi.models.torch_modules import fixed_input_shape
 
 _DENSE_VALUES = 1 << 24  # of a sparse matrix, at a time
 

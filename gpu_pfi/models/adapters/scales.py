@@ -8,7 +8,8 @@ import re
 from typing import Any
 
 from gpu_pfi.backend.arrays import is_instance
-from gpu_pfi.models.adapters.traits import declared_type, library_of, xgboost_settings
+from gpu_pfi.models.adapters.traits import xgboost_settings
+from gpu_pfi.models.recognition import declared_type, final_estimators, library_of
 
 _XGBOOST = {
     *("reg:squarederror", "reg:linear", "reg:squaredlogerror", "reg:pseudohubererror"),
@@ -30,28 +31,7 @@ _SURVIVAL_LIBRARIES = {"sksurv", "lifelines", "pycox", "xgbse"}
 _SURVIVAL_METHODS = "predict_survival_function", "predict_cumulative_hazard_function"
 _UNSUPERVISED = {"clusterer", "density_estimator", "DensityEstimator"}
 
-# Where scikit-learn's wrappers keep what makes their prediction. The first that is there counts,
-# since an ensemble also keeps an unfitted template, and a stack's last model rescales the others.
-_PREDICTING = "best_estimator_", "final_estimator_", "regressor_", "estimators_", "estimator_"
-
 CUSTOM_OBJECTIVE = "it has a custom objective, so its values may be margins"
-
-
-def final_estimators(model: Any) -> list[Any]:
-    """The estimators whose predictions a pipeline, search or other wrapper passes on."""
-    inner: Any = None
-    if is_instance(model, "sklearn.pipeline", "Pipeline"):
-        inner = model.steps[-1][1]
-    elif is_instance(model, "sklearn.frozen", "FrozenEstimator"):
-        inner = model.estimator
-    elif declared_type(model) != "classifier":
-        ours = library_of(getattr(model, "predict", None)) == "sklearn"
-        names = _PREDICTING if ours else _PREDICTING[:1]
-        inner = next((getattr(model, name) for name in names if hasattr(model, name)), None)
-    parts = inner if isinstance(inner, list) else [inner]
-    # A forest's trees are many, and say nothing that the forest does not.
-    parts = [p for p in parts if hasattr(p, "predict") and not hasattr(p, "tree_")]
-    return [final for part in parts for final in final_estimators(part)] or [model]
 
 
 def why_off_scale(model: Any) -> str | None:

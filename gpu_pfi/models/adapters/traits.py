@@ -1,34 +1,12 @@
-"""What can be known of an estimator without calling it."""
+"""What an adapter can know of an estimator without calling it."""
 
-import inspect
 import json
+import re
 import sys
-from functools import partial
 from typing import Any, Literal
 
-import numpy as np
-
 from gpu_pfi.backend.arrays import is_instance
-
-_BOOSTING = ("xgboost", "lightgbm", "catboost")
-_PLAIN_DATA = {type(None), bool, int, float, str}
-
-# Attributes that serve only to fit or score, or hold data, or hold very many of its own trees.
-_NOT_CALLED = {
-    *("cv", "cv_results_", "dtype", "importance_getter", "refit", "score_func", "scorer_"),
-    *("scoring", "param_distributions", "param_grid", "vocabulary_", "_predictors"),
-}
-
-# HistGradientBoosting passes its numeric columns through this one.
-_PLAIN_FUNCTIONS = {("sklearn", "check_array")}
-
-# The first two solve for all rows together, and the third draws random patches.
-_NOT_ROW_BY_ROW = ("NMF", "MiniBatchNMF", "PatchExtractor")
-
-
-def library_of(thing: object) -> str:
-    """The top-level package that defines a function or an object's class."""
-    return str(getattr(thing, "__module__", "")).partition(".")[0]
+from gpu_pfi.models.recognition import library_of, parts_of
 
 
 def check_fitted(model: Any) -> None:
@@ -55,98 +33,6 @@ def check_fitted(model: Any) -> None:
         fitted = True
     if not fitted:
         raise ValueError(f"model is a {type(model).__name__} that is not fitted. Fit it first.")
-
-
-def predicts_as_shipped(model: Any) -> bool:
-    """Whether a booster's prediction is its library's, with no user's code in between."""
-    methods = ("predict", "predict_proba", "decision_function", "inplace_predict", "get_booster")
-    found = [getattr(model, name) for name in methods if hasattr(model, name)]
-    relabelled = any(
-        "classes_" in vars(kind) and library_of(kind) not in _BOOSTING
-        for kind in type(model).__mro__
-    )
-    return not relabelled and all(library_of(method) in _BOOSTING for method in found)
-
-
-def declared_type(model: Any) -> str | None:
-    """scikit-learn's estimator type: "classifier", "regressor", "clusterer" and so on."""
-    try:
-        tagged = model.__sklearn_tags__().estimator_type
-    except AttributeError:
-        tagged = None
-    if is_instance(model, "sklearn.base", "ClassifierMixin"):
-        return "classifier"
-    if is_instance(model, "sklearn.base", "RegressorMixin"):
-        return "regressor"
-    declared: str | None = tagged or getattr(model, "_estimator_type", None)
-    return declared
-
-
-def parts_of(model: Any) -> list[Any]:
-    """The model, and the estimators and callables in it that scikit-learn may call to predict."""
-    parts: dict[int, Any] = {id(model): model}
-    waiting = list(_held_by(model))
-    while waiting:
-        held = waiting.pop()
-        if type(held) in _PLAIN_DATA or id(held) in parts:
-            continue
-        if isinstance(held, list | tuple):
-            waiting.extend(held)
-        elif isinstance(held, dict):
-            waiting.extend(value for value in held.values() if type(value) not in _PLAIN_DATA)
-        elif isinstance(held, partial):
-            waiting.append(held.func)
-        elif callable(held) or hasattr(held, "fit") or hasattr(held, "predict"):
-            parts[id(held)] = held
-            waiting.extend(_held_by(held))
-    return list(parts.values())
-
-
-def _held_by(part: Any) -> Any:
-    module = type(part).__module__
-    if not module.startswith("sklearn.") or module.startswith("sklearn.tree."):
-        return ()
-    return [held for name, held in getattr(part, "__dict__", {}).items() if name not in _NOT_CALLED]
-
-
-def is_plain(part: Any) -> bool:
-    """Whether a part is known to predict row by row, with no state and no write to its input."""
-    if inspect.isroutine(part) or isinstance(part, type | np.ufunc):
-        # A function is not known by its library: scikit-learn's `scale` looks at all rows.
-        return is_elementwise(part) or (library_of(part), part.__name__) in _PLAIN_FUNCTIONS
-    library = library_of(type(part))
-    settings = getattr(part, "__dict__", {})
-    if library in _BOOSTING:
-        return predicts_as_shipped(part) and getattr(part, "booster", None) != "gblinear"
-    return library == "sklearn" and not (
-        settings.get("copy") is False
-        or settings.get("sample_posterior")
-        or settings.get("kw_args")
-        or (
-            is_instance(part, "sklearn.dummy", "DummyClassifier")
-            and part.strategy in ("stratified", "uniform")
-        )
-        or type(part).__name__ in _NOT_ROW_BY_ROW
-    )
-
-
-def is_elementwise(function: Any) -> bool:
-    """Whether it is a compiled ufunc of one array, such as `numpy.log1p`."""
-    return (
-        isinstance(function, np.ufunc)
-        and (function.nin, function.nout, function.signature) == (1, 1, None)
-        and function.types != ["O->O"]  # np.frompyfunc dresses any Python function as a ufunc.
-    )
-
-
-def may_use_gpu(model: Any) -> bool:
-    """For a model that takes host data. A function hides what it holds, so torch is asked too."""
-    torch = sys.modules.get("torch")
-    return bool(torch and torch.cuda.is_initialized()) or any(
-        library_of(part) in ("cuml", "nvforest")
-        or str(getattr(part, "device", "")).startswith(("cuda", "gpu"))
-        for part in parts_of(model)
-    )
 
 
 def takes_gpu_data(parts: list[Any]) -> Literal["never", "as given"]:
@@ -179,3 +65,29 @@ def is_multilabel(part: Any) -> bool:
 def xgboost_settings(booster: Any) -> dict[str, Any]:
     settings: dict[str, Any] = json.loads(booster.save_config())["learner"]
     return settings
+
+
+OLDEST_XGBOOST = (2, 1)
+"""Earlier versions are not made for NumPy 2, and those before 2.0 have no `device` setting."""
+
+
+def xgboost_is_too_old() -> bool:
+    version = getattr(sys.modules.get("xgboost"), "__version__", None)
+    return bool(version and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_XGBOOST)
+
+
+def check_xgboost_version() -> None:
+    if xgboost_is_too_old():
+        raise ValueError(
+            f"XGBoost {sys.modules['xgboost'].__version__} is too old: gpu_pfi needs "
+            f"{'.'.join(map(str, OLDEST_XGBOOST))} or later. Upgrade it with: "
+            "pip install --upgrade xgboost"
+        )
+
+
+def check_versions(estimator: object) -> None:
+    """Raise ValueError if the estimator, or any inside it, is from a library that is too old."""
+    if xgboost_is_too_old() and any(
+        is_instance(part, "xgboost", "Booster", "XGBModel") for part in parts_of(estimator)
+    ):
+        check_xgboost_version()

@@ -7,8 +7,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.errors import Unsupported
-from gpu_pfi.models.adapters.traits import is_elementwise
-from gpu_pfi.models.pipelines.wrappers import exact_class, flat_steps, is_passthrough
+from gpu_pfi.models.recognition import exact_class, flat_steps, is_elementwise, is_passthrough
 
 CONSTANT = -1
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from gpu_pfi.data.conversion import Names
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.forms import Forest, Linear
 from gpu_pfi.models.readers import (
@@ -15,9 +17,9 @@ from gpu_pfi.models.readers import (
     sklearn_trees,
     xgboost,
 )
+from gpu_pfi.models.readers.base import Reader
 from gpu_pfi.models.readers.encoding import Encoding
-from gpu_pfi.models.readers.identity import Reader, exact_name
-from gpu_pfi.models.readers.naming import last_step_names, placed
+from gpu_pfi.models.recognition import exact_name, flat_steps
 
 _READERS: dict[str, Reader] = {
     **catboost.READERS,
@@ -74,3 +76,25 @@ def _mixes_kinds_of_split(forest: Forest) -> bool:
     by_category = np.zeros(len(forest.column), np.bool_)
     by_category[forest.category_nodes] = True
     return bool(np.isin(forest.column[~by_category], forest.column[by_category]).any())
+
+
+def last_step_names(model: Any, names: Sequence[Hashable]) -> Names:
+    """The names of the columns that a model's last step should get, if X has these."""
+    for step in reversed(flat_steps(model)[:-1]):
+        if hasattr(step, "get_feature_names_out"):
+            return list(step.get_feature_names_out())
+    return None if isinstance(names, range) else names
+
+
+def placed(forest: Forest, encode: Encoding, names: Names) -> Forest:
+    """The forest with each split on the column of X in which the model finds its feature.
+
+    `names` are only expected. The encoder refuses rows whose columns lie elsewhere.
+    """
+    assert encode.locate is not None
+    try:
+        positions = encode.locate(names)
+    except Unsupported:  # a step can name its columns and still hand on an array
+        positions = encode.locate(None)
+    column = np.where(forest.column < 0, -1, positions[forest.column]).astype(np.int32)
+    return replace(forest, column=column, encode=replace(encode, positions=positions))

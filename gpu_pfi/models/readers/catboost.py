@@ -15,9 +15,8 @@ from gpu_pfi.data.conversion import Names
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
-from gpu_pfi.models.readers.categories import NO_PAIRS
+from gpu_pfi.models.readers.base import NO_PAIRS, Reader
 from gpu_pfi.models.readers.encoding import Encoding
-from gpu_pfi.models.readers.identity import Reader
 
 _CLASSIFIER_LINKS: dict[str, Callable[[Array], Array]] = {
     "Logloss": links.sigmoid,

@@ -12,9 +12,9 @@ from gpu_pfi.data.conversion import Column
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
-from gpu_pfi.models.readers.categories import NO_PAIRS, codes_by_label, set_bits
+from gpu_pfi.models.readers.base import NO_PAIRS, Reader, codes_by_label, set_bits
 from gpu_pfi.models.readers.encoding import Encoding, as_floats, whole_codes
-from gpu_pfi.models.readers.identity import Reader, exact_name
+from gpu_pfi.models.recognition import exact_name
 
 _LINKS: dict[str, Callable[[Array], Array]] = {
     "custom": links.identity,

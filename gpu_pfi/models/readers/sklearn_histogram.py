@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.models.forms import Forest, Head
-from gpu_pfi.models.readers.categories import NO_PAIRS, member_pairs, set_bits
+from gpu_pfi.models.readers.base import NO_PAIRS, Reader, member_pairs, require_fitted, set_bits
 from gpu_pfi.models.readers.encoding import Encoding
-from gpu_pfi.models.readers.identity import Reader, require_fitted
-from gpu_pfi.models.readers.sklearn_encoding import ordinal_encoding
-from gpu_pfi.models.readers.sklearn_links import link_of
+from gpu_pfi.models.readers.sklearn_common import link_of, ordinal_encoding
 
 
 def _read(model: Any) -> Forest:

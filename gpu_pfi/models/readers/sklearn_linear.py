@@ -9,9 +9,9 @@ from gpu_pfi.backend.arrays import Array
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Head, Linear
+from gpu_pfi.models.readers.base import Reader, require_fitted
 from gpu_pfi.models.readers.encoding import Encoding
-from gpu_pfi.models.readers.identity import Reader, require_fitted
-from gpu_pfi.models.readers.sklearn_links import link_of
+from gpu_pfi.models.readers.sklearn_common import link_of
 
 _REGRESSORS = (
     "ARDRegression",

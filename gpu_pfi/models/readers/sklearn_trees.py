@@ -9,11 +9,10 @@ from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
-from gpu_pfi.models.readers.categories import NO_PAIRS, member_pairs, set_bits
+from gpu_pfi.models.readers.base import NO_PAIRS, Reader, member_pairs, require_fitted, set_bits
 from gpu_pfi.models.readers.encoding import Encoding
-from gpu_pfi.models.readers.identity import Reader, exact_name, require_fitted
-from gpu_pfi.models.readers.sklearn_encoding import TreeEncoding, ordinal_encoding
-from gpu_pfi.models.readers.sklearn_links import link_of
+from gpu_pfi.models.readers.sklearn_common import TreeEncoding, link_of, ordinal_encoding
+from gpu_pfi.models.recognition import exact_name
 
 _TREES = (
     "sklearn.DecisionTreeRegressor",

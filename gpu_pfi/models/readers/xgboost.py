@@ -14,10 +14,10 @@ from gpu_pfi.data.conversion import Column, Names, frame_library
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Forest, Head
-from gpu_pfi.models.readers.categories import NO_PAIRS, codes_by_label
+from gpu_pfi.models.readers.base import NO_PAIRS, Reader, codes_by_label, require_fitted
 from gpu_pfi.models.readers.encoding import Encoding, as_floats, whole_codes
-from gpu_pfi.models.readers.identity import Reader, exact_name, require_fitted
 from gpu_pfi.models.readers.ubjson import Trees, parse_model
+from gpu_pfi.models.recognition import exact_name
 
 _LINKS: dict[str, Callable[[Array], Array]] = {
     "reg:squarederror": links.identity,

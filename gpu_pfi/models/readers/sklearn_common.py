@@ -1,5 +1,6 @@
-"""How scikit-learn's tree models read X."""
+"""What the readers of scikit-learn's models share: how trees read X, and the losses' links."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of
 from gpu_pfi.data.conversion import Column, column_names, text_column
-from gpu_pfi.errors import Unsupported
-from gpu_pfi.models.readers.categories import codes_by_label
+from gpu_pfi.errors import EngineFailure, Unsupported
+from gpu_pfi.models import links
+from gpu_pfi.models.readers.base import codes_by_label
 from gpu_pfi.models.readers.encoding import Encoding, as_floats
+from gpu_pfi.models.recognition import exact_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,3 +102,21 @@ def _codes_of_numbers(values: Array, categories: HostArray) -> Array:
     known, values = to_device_of(categories.astype(dtype), values), values.astype(dtype)
     codes = xp.minimum(xp.searchsorted(known, values), len(known) - 1)
     return xp.where(known[codes] == values, codes, np.nan)
+
+
+_LINKS: dict[str, Callable[[Array], Array]] = {
+    "sklearn.IdentityLink": links.identity,
+    "sklearn.LogLink": links.exponential,
+    "sklearn.LogitLink": links.sigmoid,
+    "sklearn.HalfLogitLink": links.scaled(links.sigmoid, 2.0),
+    "sklearn.MultinomialLogit": links.softmax,
+}
+
+
+def link_of(loss: Any) -> Callable[[Array], Array]:
+    name = exact_name(loss.link)
+    if not (exact_name(loss).startswith("sklearn.") and name.startswith("sklearn.")):
+        raise Unsupported("the model has a custom loss")
+    if name not in _LINKS:
+        raise EngineFailure(f"the model's loss has the unknown link {name}")
+    return _LINKS[name]

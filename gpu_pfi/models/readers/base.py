@@ -1,11 +1,25 @@
-"""Category splits as the (node, code) pairs of the flat forest."""
+"""What all readers share: their type, the check for fitting, and category splits as pairs."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.errors import EngineFailure, Unsupported
+from gpu_pfi.models.forms import Forest, Linear
+
+Reader: TypeAlias = Callable[[Any], Forest | Linear]
+
+
+def require_fitted(model: object, attribute: str) -> None:
+    if hasattr(model, attribute):
+        return
+    # By scikit-learn's convention, fitting leaves attributes whose names end in an underscore.
+    if any(name.endswith("_") and not name.startswith("__") for name in vars(model)):
+        raise EngineFailure(f"the fitted {type(model).__name__} has no attribute {attribute}")
+    raise Unsupported(f"the {type(model).__name__} is not fitted")
+
 
 NO_PAIRS = np.empty(0, np.int32), np.empty(0, np.int64)
 
