@@ -14,6 +14,7 @@ from gpu_pfi.backend.arrays import (
     Array,
     HostArray,
     is_instance,
+    is_sparse,
     namespace,
     on_device_of,
     on_gpu,
@@ -21,7 +22,7 @@ from gpu_pfi.backend.arrays import (
     to_host,
 )
 from gpu_pfi.data import as_table
-from gpu_pfi.data.conversion import input_array, is_frame, is_series, without_views
+from gpu_pfi.data.conversion import input_array, is_frame, is_series, without_string_views
 
 HOST_BLOCK = 1 << 15
 """Cells that are gathered at a time. They stay in the core's cache."""
@@ -31,23 +32,22 @@ GPU_BLOCK = 1 << 21
 
 
 def checksum(values: Any, rows: HostArray | None = None) -> int:
-    """Of the cells, their order, and the names, dtypes and index that go with them.
+    """A CRC of the cells, their order, and the names, dtypes and index that go with them.
 
     With `rows`, other rows may be left unread, but their number counts. Equal data may give
     different numbers, and a number means nothing in another process.
     """
-    total = _Total(addresses=rows is None)
+    total = _Checksum(addresses=rows is None)
     if is_instance(values, "torch", "Tensor"):
         total.add((str(values.dtype), values.data_ptr()))
-        if values.dtype == sys.modules["torch"].bfloat16:  # NumPy would need a wider copy
+        if values.dtype == sys.modules["torch"].bfloat16:  # NumPy would need a wider copy.
             values = values.detach().view(sys.modules["torch"].int16)
-    is_sparse = is_instance(values, "scipy.sparse", "spmatrix", "sparray")
-    is_masked = isinstance(values, np.ma.MaskedArray)
-    is_array = not (is_sparse or is_masked or is_frame(values) or is_series(values))
+    sparse, masked = is_sparse(values), isinstance(values, np.ma.MaskedArray)
+    is_array = not (sparse or masked or is_frame(values) or is_series(values))
     if is_array:
         values = input_array(values, "X")
-    if rows is not None and (not is_sparse or values.format == "csr"):
-        total.add(values.shape[0] if is_sparse else len(values))
+    if rows is not None and (not sparse or values.format == "csr"):
+        total.add(values.shape[0] if sparse else len(values))
         values = _take(values, rows)
     if is_array:
         total.add_array(values)
@@ -62,15 +62,18 @@ def _take(values: Any, rows: HostArray) -> Any:
     if is_instance(values, "pyarrow", "Table"):
         return as_table(values).view(rows)
     if is_instance(values, "pyarrow", "Array", "ChunkedArray"):
-        return without_views(values).take(rows)
+        return without_string_views(values).take(rows)
     with on_device_of(values):
         return values[to_device_of(rows, values)]
 
 
-class _Total:
-    """A file that keeps only the CRC of what is written to it."""
+class _Checksum:
+    """A file that keeps only the CRC of what is written to it.
 
-    closed = False
+    With `addresses`, it also counts where in memory the arrays inside a container lie.
+    """
+
+    closed = False  # Arrow asks this of a file.
 
     def __init__(self, addresses: bool) -> None:
         self.crc = 0
@@ -80,7 +83,7 @@ class _Total:
         self.crc = zlib.crc32(data, self.crc)
 
     def add(self, value: Any) -> None:
-        _Walker(self).dump(value)
+        _PartFinder(self).dump(value)
 
     def add_array(self, array: Array) -> None:
         self.write(repr((array.shape, array.strides, array.dtype.str)).encode())
@@ -119,23 +122,27 @@ class _Total:
             self.add_array(part.hash_values(method="xxhash64").values)
 
 
-class _Walker(pickle.Pickler):
-    """Pickling finds all the parts of any container. Large ones are read where they lie."""
+class _PartFinder(pickle.Pickler):
+    """Lets pickle find the parts of any container, and adds the large ones without copying them.
 
-    def __init__(self, total: _Total) -> None:
+    A part that has been added is pickled as a stand-in, which is a call of `int`.
+    """
+
+    def __init__(self, total: _Checksum) -> None:
         super().__init__(total, protocol=5)
         self._total = total
 
     def reducer_override(self, value: Any) -> Any:
         total = self._total
-        if value is int:  # it heads each stand-in below
+        if value is int:  # Pickle also visits the `int` of each stand-in returned below.
             return NotImplemented
         if isinstance(value, np.ma.MaskedArray):
             total.add_array(np.asarray(value))
             total.add_array(np.ma.getmaskarray(value))
         elif isinstance(value, np.ndarray):
             total.add_array(np.asarray(value))
-            # A frame may get an equal array in place of one that we still view, and that changed.
+            # A table may still view an array that the frame has since replaced by an equal one,
+            # so the address counts too.
             return int, (value.ctypes.data * total.addresses,)
         elif is_instance(value, "pandas.arrays", "ArrowExtensionArray"):
             total.add_arrow(value.__arrow_array__())
@@ -153,7 +160,7 @@ class _Walker(pickle.Pickler):
 
 def _parts(value: Any) -> Any:
     """What pickle would store of an object, or else its identity."""
-    if isinstance(value, BuiltinFunctionType):  # a method is a new object at each look-up
+    if isinstance(value, BuiltinFunctionType):  # A method is a new object at each look-up.
         return int, (value.__qualname__,)
     if isinstance(value, type | FunctionType):
         return int, (id(value),)
@@ -194,7 +201,7 @@ def _gpu_sums(array: Array) -> HostArray:
 
 
 def _scrambled(numbers: Array) -> Array:
-    """In place, by the multipliers of SplitMix64."""
+    """Hash the numbers in place, with the multipliers of SplitMix64."""
     for multiplier in 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB:
         numbers *= np.uint64(multiplier)
         numbers ^= numbers >> np.uint64(31)

@@ -1,5 +1,12 @@
-"""The values of any container as a NumPy or CuPy array."""
+"""The one place where containers of any library become NumPy or CuPy arrays.
 
+- `as_array` gives whatever a container's own library makes of it. It suits a model's output.
+- `input_array` and `as_vector` read the user's arguments, and refuse what they could misread.
+- `series_values` gives one column's exact values, with its missing entries marked.
+- `frame_columns` gives columns as tree models read them: numbers, or the codes of categories.
+"""
+
+import importlib
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from numbers import Real
@@ -11,6 +18,7 @@ from gpu_pfi.backend.arrays import (
     Array,
     HostArray,
     is_instance,
+    is_sparse,
     namespace,
     on_gpu,
     sole_dtype,
@@ -19,70 +27,31 @@ from gpu_pfi.backend.arrays import (
 )
 from gpu_pfi.errors import Unsupported
 
-_DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
+_DLPACK_CUDA = (2, 13)  # DLPack's codes for device memory and for managed memory.
+_FRAME_CLASSES = {
+    "pandas": "DataFrame",
+    "cudf": "DataFrame",
+    "polars": "DataFrame",
+    "pyarrow": "Table",
+}
+
+EXACT_IN_FLOAT64 = 2**53
+"""Float64 holds every whole number up to this one."""
 
 Names: TypeAlias = Sequence[Hashable] | None
-"""Of a frame's columns. An array has none."""
+"""The names of a frame's columns. An array has none."""
 
 
-def as_vector(values: Any, argument: str) -> Array:
-    """Targets, weights or labels as an array of one or two dimensions, as given.
-
-    Numbers on the current GPU stay there. Missing entries are NaN among numbers and None among
-    objects. The result may share the caller's memory, so it is for reading only.
-    """
-    refuse_lazy(values, argument)
-    if is_frame(values):
-        array = _frame_values(values, argument)
-    elif is_series(values):
-        array = series_values(values)
-    elif isinstance(values, np.ma.MaskedArray):
-        array = _with_gaps(values.compressed(), np.ma.getmaskarray(values))
-    else:
-        array = input_array(values, argument)
-        if array.dtype.kind in "OT":
-            array = _marking_gaps(array.astype(object, copy=False))
-            if isinstance(values, Sequence):
-                array = _numbers_if_possible(array)
-    if array.ndim not in (1, 2):
-        raise ValueError(
-            f"{argument} must have one entry or one row for each row of X, "
-            f"but its shape is {array.shape}."
-        )
-    if on_gpu(array) and array.device.id != namespace(array).cuda.Device().id:
-        return to_host(array)  # CuPy computes on the current GPU alone.
-    return array
-
-
-def is_frame(value: object) -> bool:
-    return is_instance(value, "pyarrow", "Table") or any(
-        is_instance(value, library, "DataFrame") for library in ("pandas", "polars", "cudf")
-    )
-
-
-def frame_library(rows: object) -> str | None:
-    for library in _COLUMN_READERS:
-        if is_instance(rows, library, "Table" if library == "pyarrow" else "DataFrame"):
+def frame_library(value: object) -> str | None:
+    """The name of the library whose data frame this is; None if it is no frame."""
+    for library, name in _FRAME_CLASSES.items():
+        if is_instance(value, library, name):
             return library
     return None
 
 
-def column_names(rows: Any) -> Names:
-    library = frame_library(rows)
-    if library is None:
-        return None
-    return list(rows.column_names if library == "pyarrow" else rows.columns)
-
-
-def count_rows(X: Any) -> int:
-    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
-
-
-def is_on_gpu(X: Any) -> bool:
-    """Whether a container of any kind is in GPU memory."""
-    if is_instance(X, "cudf", "DataFrame", "Series"):
-        return True
-    return hasattr(type(X), "__dlpack_device__") and X.__dlpack_device__()[0] in _DLPACK_CUDA
+def is_frame(value: object) -> bool:
+    return frame_library(value) is not None
 
 
 def is_series(value: object) -> bool:
@@ -100,69 +69,62 @@ def _is_pandas_series(value: object) -> bool:
     )
 
 
-def refuse_lazy(value: object, argument: str) -> None:
-    if is_instance(value, "polars", "LazyFrame"):
-        raise TypeError(f"{argument} is a lazy frame. Pass {argument}.collect().")
-    if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:  # type: ignore[attr-defined]
-        raise TypeError(
-            f"{argument} is a lazy Dask collection. Pass {argument}.compute(), or use "
-            "gpu_pfi.integrations.dask.permutation_importance."
-        )
+def is_on_gpu(X: Any) -> bool:
+    """Whether a container of any kind is in GPU memory."""
+    if is_instance(X, "cudf", "DataFrame", "Series"):
+        return True
+    return hasattr(type(X), "__dlpack_device__") and X.__dlpack_device__()[0] in _DLPACK_CUDA
 
 
-def input_array(values: Any, argument: str) -> Array:
-    """An array of any library, or nested lists, on the side it is on; a view where possible."""
-    if on_gpu(values):
-        return values
-    if isinstance(values, np.ndarray):
-        return np.asarray(values)
-    if is_instance(values, "torch", "Tensor"):
-        narrow = values.dtype == sys.modules["torch"].bfloat16
-        return tensor_view(values.detach().float() if narrow else values, argument)
-    if hasattr(values, "__dlpack_device__"):
-        if values.__dlpack_device__()[0] not in _DLPACK_CUDA:
-            return np.from_dlpack(values)
-        import cupy
-
-        return cupy.from_dlpack(values)
-    if hasattr(values, "__cuda_array_interface__"):
-        import cupy
-
-        return cupy.asarray(values)
-    if isinstance(values, Sequence) and not isinstance(values, str | bytes):
-        return _from_lists(values, argument)
-    # A frame of another library would lose its names and dtypes.
-    if hasattr(values, "__array__") and not hasattr(values, "columns"):
-        return np.asarray(values)
-    raise TypeError(
-        f"{argument} must be an array, a tensor, a list, or a frame or series of pandas, Polars, "
-        f"PyArrow or cuDF; got {type(values).__name__}. Convert it to one of these."
-    )
+def count_rows(X: Any) -> int:
+    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
 
 
-def as_array(values: Any) -> Array:
-    """A NumPy or CuPy array, with no copy where that can be avoided."""
+def column_names(rows: Any) -> Names:
+    library = frame_library(rows)
+    if library is None:
+        return None
+    return list(rows.column_names if library == "pyarrow" else rows.columns)
+
+
+def frame_series(frame: Any) -> list[Any]:
+    """A frame's columns, each as a series of its library."""
+    if is_instance(frame, "polars", "DataFrame"):
+        return list(frame.get_columns())
+    if is_instance(frame, "pyarrow", "Table"):
+        return list(frame.columns)
+    return [series for _, series in frame.items()]
+
+
+def as_array(values: Any, *, keep_float16: bool = False) -> Array:
+    """Any container as a NumPy or CuPy array, with no copy where that can be avoided.
+
+    A tensor of narrow floats becomes float32, since NumPy has no bfloat16. A CUDA tensor comes to
+    the host unless CuPy is imported, so that a module on a GPU runs without CuPy.
+    """
     if isinstance(values, np.ndarray) or on_gpu(values):
         return namespace(values).asarray(values)
     if is_instance(values, "torch", "Tensor"):
-        values = values.detach()
-        if values.is_floating_point() and values.element_size() < 4:
+        values = values.detach().resolve_conj().resolve_neg()
+        narrow = values.is_floating_point() and values.element_size() < 4
+        if narrow and not (keep_float16 and values.dtype == sys.modules["torch"].float16):
             values = values.float()
         if not (values.is_cuda and "cupy" in sys.modules):
             return values.numpy(force=True)
     if is_instance(values, "cudf", "DataFrame", "Series"):
         try:
             return values.to_cupy()
-        except TypeError:  # text
+        except TypeError:  # CuPy holds no text.
             return values.to_numpy()
-    if is_instance(values, "scipy.sparse", "spmatrix", "sparray"):
+    if is_sparse(values):
         return values.toarray()
-    if "cupy" in sys.modules and is_on_gpu(values):
-        cupy = sys.modules["cupy"]
-        with cupy.cuda.Device(values.__dlpack_device__()[1]):
-            return cupy.from_dlpack(values)
-    if hasattr(values, "__cuda_array_interface__") and "cupy" in sys.modules:
-        return sys.modules["cupy"].asarray(values)
+    if cupy := sys.modules.get("cupy"):
+        if is_on_gpu(values):
+            # Both libraries order their streams on the current device only.
+            with cupy.cuda.Device(values.__dlpack_device__()[1]):
+                return cupy.from_dlpack(values)
+        if hasattr(values, "__cuda_array_interface__"):
+            return cupy.asarray(values)
     if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
         return np.from_dlpack(values)
     return np.asarray(values)
@@ -173,21 +135,31 @@ def without_tensor(X: Any) -> Any:
     return as_array(X) if hasattr(type(X), "__dlpack__") else X
 
 
-def tensor_view(tensor: Any, argument: str) -> Array:
-    """A torch tensor's own memory as a NumPy or CuPy array."""
+def input_array(values: Any, argument: str) -> Array:
+    """The user's array, tensor or nested lists as an array, on the device that it is on."""
+    if is_instance(values, "torch", "Tensor"):
+        _check_tensor(values, argument)
+    if is_on_gpu(values) or hasattr(values, "__cuda_array_interface__"):
+        importlib.import_module("cupy")  # Only then does `as_array` leave the values on the GPU.
+    elif isinstance(values, Sequence) and not isinstance(values, str | bytes):
+        return _from_lists(values, argument)
+    elif not hasattr(values, "__dlpack__") and (
+        # A frame of another library would lose its names and dtypes.
+        hasattr(values, "columns") or not hasattr(values, "__array__")
+    ):
+        raise TypeError(
+            f"{argument} must be an array, a tensor, a list, or a frame or series of pandas, "
+            f"Polars, PyArrow or cuDF; got {type(values).__name__}. Convert it to one of these."
+        )
+    return as_array(values, keep_float16=True)
+
+
+def _check_tensor(tensor: Any, argument: str) -> None:
     if tensor.layout != sys.modules["torch"].strided or not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(
             f"{argument} must be a dense tensor on the CPU or on CUDA; got {tensor.layout} on "
             f"{tensor.device}. Pass {argument}.to_dense().cpu()."
         )
-    plain = tensor.detach().resolve_conj().resolve_neg()
-    if plain.is_cpu:
-        return plain.numpy()
-    import cupy
-
-    # Both libraries order their streams on the current device only.
-    with cupy.cuda.Device(plain.device.index):
-        return cupy.from_dlpack(plain)
 
 
 def _from_lists(values: Sequence[Any], argument: str) -> HostArray:
@@ -203,8 +175,51 @@ def _from_lists(values: Sequence[Any], argument: str) -> HostArray:
     return np.array(values, dtype=object) if array.dtype.kind in "US" else array
 
 
+def as_vector(values: Any, argument: str) -> Array:
+    """Targets, weights or labels as an array of one or two dimensions, as given.
+
+    Numbers on the current GPU stay there. Missing entries are NaN among numbers and None among
+    objects. The result may share the caller's memory, so it is for reading only.
+    """
+    refuse_lazy(values, argument)
+    if is_frame(values):
+        array = _frame_values(values, argument)
+    elif is_series(values):
+        array = series_values(values)
+    elif isinstance(values, np.ma.MaskedArray):
+        array = _with_missing(values.compressed(), np.ma.getmaskarray(values))
+    else:
+        array = input_array(values, argument)
+        if array.dtype.kind in "OT":
+            array = _missing_as_none(array.astype(object, copy=False))
+            if isinstance(values, Sequence):
+                array = _numbers_if_possible(array)
+    if array.ndim not in (1, 2):
+        raise ValueError(
+            f"{argument} must have one entry or one row for each row of X, "
+            f"but its shape is {array.shape}."
+        )
+    if on_gpu(array) and array.device.id != namespace(array).cuda.Device().id:
+        return to_host(array)  # CuPy computes on the current GPU alone.
+    return array
+
+
+def refuse_lazy(value: object, argument: str) -> None:
+    if is_instance(value, "polars", "LazyFrame"):
+        raise TypeError(f"{argument} is a lazy frame. Pass {argument}.collect().")
+    if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:  # type: ignore[attr-defined]
+        raise TypeError(
+            f"{argument} is a lazy Dask collection. Pass {argument}.compute(), or use "
+            "gpu_pfi.integrations.dask.permutation_importance."
+        )
+
+
 def series_values(series: Any) -> Array:
-    """One column of any frame library; of CuPy for cuDF's numbers."""
+    """The exact values of one column of any frame library. cuDF's numbers stay on the GPU.
+
+    Categories give their labels. A missing entry is NaN among numbers, NaT among dates, and None
+    among objects. Beside a missing entry, booleans and very large integers become objects.
+    """
     if _is_pandas_series(series):
         return _pandas_values(getattr(series, "array", series))
     if is_instance(series, "cudf", "Series", "Index"):
@@ -215,10 +230,10 @@ def series_values(series: Any) -> Array:
 
 
 def _polars_values(series: Any) -> Array:
-    if str(series.dtype).endswith("Int128"):  # Wider than any of NumPy's integers.
+    if str(series.dtype).endswith("Int128"):  # NumPy has no integers so wide.
         return np.array(series.to_list(), dtype=object)
     if series.null_count():
-        return _with_gaps(series.drop_nulls().to_numpy(), series.is_null().to_numpy())
+        return _with_missing(series.drop_nulls().to_numpy(), series.is_null().to_numpy())
     return series.to_numpy()
 
 
@@ -226,24 +241,24 @@ def _pandas_values(array: Any) -> Array:
     pandas = sys.modules["pandas"]
     if type(array) is pandas.arrays.NumpyExtensionArray:
         values = np.asarray(array)
-        return _marking_gaps(values) if values.dtype == object else values
+        return _missing_as_none(values) if values.dtype == object else values
     missing = np.asarray(array.isna())
     present = array[~missing] if missing.any() else array
     if isinstance(array, pandas.Categorical):
-        return _with_gaps(_pandas_values(array.categories.array)[present.codes], missing)
-    return _with_gaps(np.asarray(present), missing)
+        return _with_missing(_pandas_values(array.categories.array)[present.codes], missing)
+    return _with_missing(np.asarray(present), missing)
 
 
 def _arrow_values(array: Any) -> Array:
-    array = without_views(array)
+    array = without_string_views(array)
     if sys.modules["pyarrow"].types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
     if array.null_count:
-        return _with_gaps(_arrow_values(array.drop_null()), _arrow_values(array.is_null()))
+        return _with_missing(_arrow_values(array.drop_null()), _arrow_values(array.is_null()))
     return np.asarray(array.to_numpy(zero_copy_only=False))
 
 
-def without_views(array: Any) -> Any:
+def without_string_views(array: Any) -> Any:
     """Arrow cannot select rows of text that is held as views, which is how Polars exports it."""
     pyarrow, kind = sys.modules["pyarrow"], array.type
     if pyarrow.types.is_dictionary(kind) and kind.value_type == pyarrow.string_view():
@@ -252,14 +267,15 @@ def without_views(array: Any) -> Any:
 
 
 def _cudf_values(series: Any) -> Array:
-    if series.dtype.name == "category":
+    # cuDF cannot cast categories of integers that have nulls, so those go through Arrow.
+    if series.dtype.name == "category" and not series.null_count:
         series = series.astype(series.dtype.categories.dtype)
     if series.dtype.kind not in "biuf":
         return series_values(series.to_arrow())
     if not series.null_count:
         return series.values
     missing = series.isna().values
-    return _with_gaps(series.dropna().values, missing)
+    return _with_missing(series.dropna().values, missing)
 
 
 def _frame_values(frame: Any, argument: str) -> Array:
@@ -267,17 +283,15 @@ def _frame_values(frame: Any, argument: str) -> Array:
         return frame.to_numpy()
     if not frame.shape[1]:
         raise ValueError(f"{argument} has no columns.")
-    if hasattr(type(frame), "iloc"):
-        series = [frame.iloc[:, position] for position in range(frame.shape[1])]
-    else:
-        series = frame.get_columns() if is_instance(frame, "polars", "DataFrame") else frame.columns
-    columns = [series_values(column) for column in series]
+    columns = list(map(series_values, frame_series(frame)))
     if len(columns) == 1:
         return columns[0][:, None]
     numbers = stack_columns(columns)
     if numbers is not None:
         return numbers
-    return _marking_gaps(np.stack([to_host(column).astype(object) for column in columns], axis=1))
+    return _missing_as_none(
+        np.stack([to_host(column).astype(object) for column in columns], axis=1)
+    )
 
 
 def stack_columns(columns: Sequence[Array]) -> Array | None:
@@ -285,23 +299,25 @@ def stack_columns(columns: Sequence[Array]) -> Array | None:
     if any(column.dtype.kind not in "biuf" for column in columns):
         return None
     dtype = np.result_type(*{column.dtype for column in columns})
-    if dtype.kind == "f" and any(map(_too_large_for_float, columns)):
+    if dtype.kind == "f" and any(map(too_large_for_float, columns)):
         return None
-    return namespace(columns[0]).stack(columns, dtype=dtype).T
+    together = [to_device_of(column, columns[0]) for column in columns]
+    return namespace(columns[0]).stack(together, dtype=dtype).T
 
 
-def _too_large_for_float(values: Array) -> bool:
+def too_large_for_float(values: Array) -> bool:
+    """Whether these are integers that float64 may round."""
     if values.dtype.kind not in "iu" or values.itemsize < 8 or not values.size:
         return False
-    return max(int(values.max()), -int(values.min())) > 2**53
+    return max(int(values.max()), -int(values.min())) > EXACT_IN_FLOAT64
 
 
-def _with_gaps(present: Array, missing: Array) -> Array:
+def _with_missing(present: Array, missing: Array) -> Array:
     """The `present` values, spread over the places that are not `missing`."""
     if not missing.any():
         return present.reshape(missing.shape + present.shape[1:])
     kind = present.dtype.kind
-    if kind in "iuf" and not _too_large_for_float(present):
+    if kind in "iuf" and not too_large_for_float(present):
         dtype = present.dtype if kind == "f" else np.float64
         full = namespace(present).full(missing.shape + present.shape[1:], np.nan, dtype)
     else:
@@ -313,8 +329,8 @@ def _with_gaps(present: Array, missing: Array) -> Array:
     return full
 
 
-def _marking_gaps(objects: HostArray) -> HostArray:
-    """Objects with None for each of the many ways to write that one is missing."""
+def _missing_as_none(objects: HostArray) -> HostArray:
+    """The objects, with None in place of NaN, NaT and pandas' NA."""
     import pandas
 
     missing = pandas.isna(objects)
@@ -326,11 +342,13 @@ def _numbers_if_possible(objects: HostArray) -> HostArray:
     missing = np.equal(objects, np.array(None))
     present = objects[~missing].tolist()
     if present and all(isinstance(value, Real) for value in present):
-        return np.asarray(_with_gaps(np.array(present), missing))
+        return np.asarray(_with_missing(np.array(present), missing))
     return objects
 
 
 class Column(NamedTuple):
+    """A column of a frame as tree models read it."""
+
     values: Array
     """Numbers, with NaN for missing; or positions in `labels`, with -1 for missing."""
 
@@ -346,14 +364,15 @@ class Column(NamedTuple):
 
 
 def frame_columns(frame: Any, library: str) -> list[Column]:
-    return _COLUMN_READERS[library](frame)
+    """Each column as numbers or as codes. Raises `Unsupported` for other dtypes, such as dates."""
+    return list(map(_COLUMN_READERS[library], frame_series(frame)))
 
 
 def text_column(values: HostArray) -> Column:
-    import pandas as pd
+    import pandas
 
     try:
-        positions, labels = pd.factorize(values)
+        positions, labels = pandas.factorize(values)
     except TypeError as error:
         raise Unsupported("X holds objects that are neither numbers nor labels") from error
     return Column(positions, list(labels), is_text=True)
@@ -386,7 +405,7 @@ def _cudf_column(series: Any) -> Column:
         raise _unknown_dtype(series.dtype)
     if series.has_nulls:
         return Column(series.astype(np.float64).to_cupy(na_value=np.nan))
-    return Column(series.values)  # `to_cupy` fails on pandas' nullable dtypes
+    return Column(series.values)  # `to_cupy` fails on pandas' nullable dtypes.
 
 
 def _polars_column(series: Any) -> Column:
@@ -421,9 +440,9 @@ def _arrow_column(chunks: Any) -> Column:
 
 
 # Each library is asked directly: narwhals does not give the codes of a categorical column.
-_COLUMN_READERS: dict[str, Callable[[Any], list[Column]]] = {
-    "pandas": lambda frame: [_pandas_column(series) for _, series in frame.items()],
-    "cudf": lambda frame: [_cudf_column(series) for _, series in frame.items()],
-    "polars": lambda frame: list(map(_polars_column, frame.get_columns())),
-    "pyarrow": lambda table: list(map(_arrow_column, table.columns)),
+_COLUMN_READERS: dict[str, Callable[[Any], Column]] = {
+    "pandas": _pandas_column,
+    "cudf": _cudf_column,
+    "polars": _polars_column,
+    "pyarrow": _arrow_column,
 }

@@ -22,16 +22,17 @@ from gpu_pfi.backend.arrays import (
     to_device_of,
     to_host,
 )
-from gpu_pfi.data.conversion import input_array, tensor_view
+from gpu_pfi.data.conversion import input_array
 from gpu_pfi.data.table import Rows, Stack, Swap, Table
 
 Wrap: TypeAlias = Callable[[Array], Any]
 """Puts a stack's buffer in the user's kind of container."""
 
-Columns: TypeAlias = slice | Array
+ColumnIndex: TypeAlias = slice | Array
 """An index into the last axis."""
 
 _MUTABLE_CELLS = (list, dict, set, bytearray, np.ndarray)
+# Two values of one of these types are equal only if no model could tell them apart.
 _EXACT_CELLS = frozenset({str, bytes, int, bool, datetime.date, np.str_, np.int64, np.bool_})
 
 
@@ -40,13 +41,13 @@ def dense_table(X: Any) -> Table:
         raise TypeError("X is a masked array, whose mask models ignore. Pass X.filled(numpy.nan).")
     if isinstance(X, np.matrix):
         raise TypeError("X is a numpy.matrix. Pass numpy.asarray(X).")
-    if is_instance(X, "torch", "Tensor"):
-        torch = sys.modules["torch"]
-        if X.dtype == torch.bfloat16:
-            bits = tensor_view(X.detach().view(torch.int16), "X")
-            return _Bfloat16Table(bits, lambda buffer: _to_tensor(buffer).view(torch.bfloat16))
-        return DenseTable(tensor_view(X, "X"), _to_tensor)
+    is_tensor = is_instance(X, "torch", "Tensor")
+    if is_tensor and X.dtype == (torch := sys.modules["torch"]).bfloat16:
+        bits = input_array(X.detach().view(torch.int16), "X")
+        return _Bfloat16Table(bits, lambda buffer: _to_tensor(buffer).view(torch.bfloat16))
     values = input_array(X, "X")
+    if is_tensor:
+        return DenseTable(values, _to_tensor)
     if values.dtype.kind == "V":
         raise TypeError("X is a structured array. Pass pandas.DataFrame(X).")
     if values.ndim == 1 and is_text(values):
@@ -121,7 +122,7 @@ class DenseTable(Table):
             else:
                 buffer = xp.empty((copies * len(part), *part.shape[1:]), part.dtype)
                 _repeat(part, buffer.reshape(copies, *part.shape))
-        return BufferStack(detached(buffer), self._gather, self._wrap)
+        return BufferStack(copy_mutable_cells(buffer), self._gather, self._wrap)
 
     def same(self, first: Any, second: Any) -> bool:
         return same_values(input_array(first, "X"), input_array(second, "X"))
@@ -141,14 +142,14 @@ class DenseTable(Table):
         return values.astype(object) if values.dtype.kind in "UST" else values
 
     def take(self, rows: Rows) -> Table:
-        return self._holding(self._rows(rows))
+        return self._with_values(self._rows(rows))
 
     def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
         values, moveaxis = self._rows(rows), namespace(self._values).moveaxis
         with on_device_of(values):
             columns, donors = to_device_of(columns, values), to_device_of(donors, values)
             moveaxis(values, -1, 1)[:, columns] = moveaxis(self._values, -1, 1)[donors, columns]
-        return self._holding(values)
+        return self._with_values(values)
 
     def drop(self, position: int) -> Table:
         kept = np.delete(np.arange(len(self.names)), position)
@@ -157,7 +158,7 @@ class DenseTable(Table):
             return type(self)(self._values[..., _as_index(kept, self._values)], self._wrap, names)
 
     def on_host(self) -> Table:
-        return self if self.gpu_index is None else self._holding(to_host(self._values))
+        return self if self.gpu_index is None else self._with_values(to_host(self._values))
 
     def on_gpu(self) -> Table:
         if self._values.dtype.kind not in "biuf" or self._values.itemsize > 8:
@@ -167,11 +168,11 @@ class DenseTable(Table):
         if self.gpu_index == cupy.cuda.Device().id:
             return self
         if self.gpu_index is not None:
-            return self._holding(to_current_gpu(self._values))
+            return self._with_values(to_current_gpu(self._values))
         values = cupy.asarray(self._decoded(self._values))
         return DenseTable(values, names=self.names if self.named else None)
 
-    def _holding(self, values: Array) -> Table:
+    def _with_values(self, values: Array) -> Table:
         return type(self)(values, self._wrap, self.names if self.named else None)
 
     def _rows(self, rows: Rows) -> Array:
@@ -181,11 +182,13 @@ class DenseTable(Table):
                 rows if isinstance(rows, slice) else to_device_of(rows, self._values)
             ]
 
-    def _gather(self, columns: Columns, donors: Array) -> Array:
+    def _gather(self, columns: ColumnIndex, donors: Array) -> Array:
         if isinstance(columns, slice):
-            return detached(self._values[..., columns][donors])
+            return copy_mutable_cells(self._values[..., columns][donors])
         moveaxis = namespace(self._values).moveaxis
-        return detached(moveaxis(moveaxis(self._values, -1, 1)[donors[:, None], columns], 1, -1))
+        return copy_mutable_cells(
+            moveaxis(moveaxis(self._values, -1, 1)[donors[:, None], columns], 1, -1)
+        )
 
     def _decoded(self, stored: Array) -> Array:
         """Stored values in a dtype that compiled code can read."""
@@ -209,11 +212,12 @@ class _Bfloat16Table(DenseTable):
 class BufferStack(Stack):
     """One array, in which only the swapped columns are ever rewritten."""
 
-    def __init__(self, buffer: Array, gather: Callable[[Columns, Array], Array], wrap: Wrap):
+    def __init__(self, buffer: Array, gather: Callable[[ColumnIndex, Array], Array], wrap: Wrap):
         self._buffer = buffer
         self._gather = gather
         self._wrap = wrap
-        self._displaced: dict[Hashable, tuple[slice, Columns, Array]] = {}
+        # For each place that is swapped now: its rows, its columns and its original values.
+        self._displaced: dict[Hashable, tuple[slice, ColumnIndex, Array]] = {}
 
     @contextmanager
     def swapped(self, swaps: Sequence[Swap]) -> Iterator[Any]:
@@ -238,13 +242,13 @@ class BufferStack(Stack):
 
 def _repeat(part: Array, copies: Array) -> None:
     if on_gpu(part) and part.flags.c_contiguous and part.nbytes >= 1 << 24:
-        for each in copies:  # a plain memory copy is about three times as fast as a broadcast
+        for each in copies:  # A plain memory copy is about three times as fast as a broadcast.
             each[...] = part
     else:
         copies[...] = part
 
 
-def _as_index(columns: HostArray, array: Array) -> Columns:
+def _as_index(columns: HostArray, array: Array) -> ColumnIndex:
     """The cheapest index for these columns: a slice needs no upload and no copy."""
     positions = columns.tolist()
     if positions and positions == list(range(positions[0], positions[0] + len(positions))):
@@ -252,8 +256,8 @@ def _as_index(columns: HostArray, array: Array) -> Columns:
     return to_device_of(columns, array)
 
 
-def detached(values: Array) -> Array:
-    """A fresh array, with copies put in place of the lists and such that it still shares."""
+def copy_mutable_cells(values: Array) -> Array:
+    """Copying an array of objects still shares its lists and dicts, so copy those as well."""
     if values.dtype == object and has_mutable_cells(values):
         cells = np.fromiter(map(copy.deepcopy, values.flat), object, values.size)
         return cells.reshape(values.shape)
@@ -265,6 +269,7 @@ def has_mutable_cells(objects: HostArray) -> bool:
 
 
 def same_values(first: Array, second: Array) -> bool:
+    """Whether shapes, dtypes and values are equal, with NaN equal to NaN."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if first.dtype.kind in "OT":
@@ -302,6 +307,7 @@ def value_codes(values: Array) -> Array:
 
 
 def cell_codes(cells: list[Any]) -> HostArray:
+    """Codes from 0 up for Python objects. An object of an unknown type equals only itself."""
     kinds = set(map(type, cells)) - {type(None)}
     keys = cells if len(kinds) == 1 and kinds <= _EXACT_CELLS else list(map(_cell_key, cells))
     codes = {key: code for code, key in enumerate(dict.fromkeys(keys))}

@@ -22,14 +22,14 @@ from gpu_pfi.backend.arrays import (
     sole_dtype,
     to_device_of,
 )
-from gpu_pfi.data.conversion import series_values, stack_columns, without_views
+from gpu_pfi.data.conversion import series_values, stack_columns, without_string_views
 from gpu_pfi.data.dense import (
     BufferStack,
-    Columns,
+    ColumnIndex,
     DenseTable,
     cell_codes,
     check_shape,
-    detached,
+    copy_mutable_cells,
     has_mutable_cells,
     is_text,
     joint_codes,
@@ -38,11 +38,12 @@ from gpu_pfi.data.dense import (
 )
 from gpu_pfi.data.table import Rows, Stack, Swap, Table
 
-_TEXT_BYTES = 32  # A guess for a cell of no fixed size.
-_CHEAPER_THAN_A_SERIES = 1 << 14  # Bytes of a frame that pandas copies sooner than it makes one.
+_TEXT_BYTES = 32  # This is a guess, for cells of no fixed size.
+_SMALL_FRAME_BYTES = 1 << 14  # pandas copies so small a frame faster than it makes one series.
 
 
 def frame_table(frame: Any, lone: bool = False) -> Table:
+    """`lone` says that the frame wraps one series, which the model must get as a series."""
     if is_instance(frame, "pandas", "DataFrame"):
         return _PandasTable(frame, lone)
     if is_instance(frame, "cudf", "DataFrame"):
@@ -105,7 +106,7 @@ def _cell_bytes(dtype: Any) -> int:
 
 
 def _arrow_take(column: Any, rows: HostArray) -> Any:
-    return without_views(column).take(rows).cast(column.type)
+    return without_string_views(column).take(rows).cast(column.type)
 
 
 def _keeps_labels(rows: Rows, copies: int) -> bool:
@@ -113,7 +114,7 @@ def _keeps_labels(rows: Rows, copies: int) -> bool:
 
 
 class _FrameTable(Table):
-    """What is the same in every library."""
+    """What the tables of all frame libraries share. Subclasses supply their library's calls."""
 
     def __init__(self, frame: Any, lone: bool, names: list[Hashable]) -> None:
         check_shape(frame.shape)
@@ -176,6 +177,7 @@ class _FrameTable(Table):
         return all(a.equals(b) or same_values(series_values(a), series_values(b)) for a, b in pairs)
 
     def _tiled(self, rows: Rows, copies: int) -> Array:
+        """The positions of these rows, `copies` times over, on the table's device."""
         xp = np if self.gpu_index is None else sys.modules["cupy"]
         if isinstance(rows, slice):
             return xp.tile(xp.arange(*rows.indices(self.n_rows)), copies)
@@ -194,7 +196,10 @@ class _FrameTable(Table):
 
     @abstractmethod
     def _replace(self, base: Any, sources: dict[int, Array]) -> Any:
-        """A new frame over the columns of `base`, but for those given other rows of the table."""
+        """A new frame that shares the columns of `base`, except those in `sources`.
+
+        `sources` maps a column's position to the rows of the table that it takes its values from.
+        """
 
     @abstractmethod
     def _codes(self, position: int, rows: slice) -> Array: ...
@@ -267,11 +272,11 @@ class _PandasTable(_IndexedTable):
         return BufferStack(buffer.reshape(len(self.names), -1).T, self._gather, wrap)
 
     def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
-        """Made in one step, as setting the columns one by one takes longer than a small call."""
+        """Build the frame in one step: setting its columns one by one outlasts a small call."""
         pandas, frame = sys.modules["pandas"], self._frame
         if type(frame) is not pandas.DataFrame or self._with_mutable_cells:
             return super().mixed(rows, columns, donors)
-        head = frame.iloc[:1]
+        head = frame.iloc[:1]  # Its `values` are a view only if the frame is one block.
         if sole_dtype(self._dtypes) is not None and np.shares_memory(head.values, head.values):
             values = DenseTable(frame.values).mixed(rows, columns, donors).view(slice(None))
             return frame_table(pandas.DataFrame(values, columns=frame.columns, copy=False))
@@ -299,8 +304,8 @@ class _PandasTable(_IndexedTable):
             self._arrays[position] = series.to_numpy() if plain else series.array
         return self._arrays[position]
 
-    def _gather(self, columns: Columns, donors: HostArray) -> HostArray:
-        if self.n_rows * self.row_bytes <= _CHEAPER_THAN_A_SERIES:
+    def _gather(self, columns: ColumnIndex, donors: HostArray) -> HostArray:
+        if self.n_rows * self.row_bytes <= _SMALL_FRAME_BYTES:
             return np.asarray(self._frame.to_numpy()[donors][:, columns])
         positions = range(len(self.names))[columns] if isinstance(columns, slice) else columns
         return np.array([self._array(position)[donors] for position in positions]).T
@@ -332,7 +337,7 @@ class _PandasTable(_IndexedTable):
         for position, rows in sources.items():
             values = self._array(position)[rows]
             if position in self._with_mutable_cells:
-                values = detached(values)
+                values = copy_mutable_cells(values)
             # Without its dtype, a column of objects would be inferred to be text or dates.
             series = sys.modules["pandas"].Series(values, frame.index, values.dtype, copy=False)
             frame.isetitem(position, series)

@@ -30,7 +30,7 @@ def sparse_table(X: Any) -> Table:
     if X.ndim > 2:
         raise ValueError(f"A sparse X must have two dimensions; its shape is {X.shape}.")
     given = X.tocsr()
-    # Our own object, because SciPy tidies a matrix in place and caches what it learns of it.
+    # Wrap the arrays anew, because SciPy sorts a matrix in place and caches flags on it.
     matrix = _csr(type(given), given.data, given.indices, given.indptr, given.shape)
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
@@ -100,6 +100,10 @@ class _SparseTable(Table):
         return _SparseTable(self.view(rows), self.layout)
 
     def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
+        """Keep the rows' own entries outside the replaced cells, and add what the donors store.
+
+        Cells go by their keys in the flattened matrix, so one binary search finds them all.
+        """
         matrix, width = self.matrix, len(self.names)
         at, which = np.nonzero(donors != rows[:, None])
         needed, source = np.unique(donors[at, which], return_inverse=True)

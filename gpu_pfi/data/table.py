@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from gpu_pfi.backend.arrays import Array, HostArray
 
 Rows: TypeAlias = slice | Array
-"""Row positions: a slice, or an integer array on either side (host or GPU)."""
+"""Row positions: a slice, or an integer array on the host or a GPU."""
 
 
 class Swap(NamedTuple):
@@ -72,7 +72,7 @@ class Table(ABC):
     @abstractmethod
     def codes(self, columns: HostArray, rows: slice) -> Array:
         """An integer in [0, number of distinct) for each of these rows, equal for two rows only
-        if no model could tell them apart in these columns. On the table's side."""
+        if no model could tell them apart in these columns. On the table's device."""
 
     @abstractmethod
     def column(self, position: int) -> Array:

@@ -17,8 +17,8 @@ from gpu_pfi.data.conversion import as_array
 from gpu_pfi.errors import NoClass
 from gpu_pfi.models import links
 
-_RANGE_SLACK = 1e-6
-_SUM_SLACK = 0.01  # bfloat16 probabilities are this coarse
+_RANGE_SLACK = 1e-6  # Rounding in float32 can take a probability this far past 0 or 1.
+_SUM_SLACK = 0.01  # Probabilities in bfloat16 are this coarse.
 
 
 def as_columns(returned: Any, n_rows: int) -> Array:
@@ -30,9 +30,9 @@ def as_columns(returned: Any, n_rows: int) -> Array:
             f"not an array with {wanted}. {_forward_remedy(returned)}"
         )
     array = as_array(returned)
-    if on_gpu(array):  # the model may live on another GPU
+    if on_gpu(array):  # The model may live on another GPU.
         array = to_current_gpu(array)
-    if n_rows == 1 and array.ndim < 2:  # squeezed
+    if n_rows == 1 and array.ndim < 2:  # The model has squeezed away the axis of rows.
         return array.reshape(1, -1)
     if array.ndim == 0 or len(array) != n_rows or sum(size != 1 for size in array.shape[1:]) > 1:
         raise ValueError(
@@ -53,7 +53,7 @@ def _forward_remedy(returned: Any) -> str:
 
 
 def as_numbers(columns: Array, *, copy: bool) -> Array:
-    """As float32 or float64. `copy` is for a model that may return its input or reuse a buffer."""
+    """The columns as float32 or float64. Copy if the model may return its input or reuse memory."""
     try:
         if columns.dtype.kind not in "biufO":
             raise TypeError(columns.dtype)
@@ -67,7 +67,7 @@ def as_numbers(columns: Array, *, copy: bool) -> Array:
 
 
 def check_width(scores: Array, classes: HostArray) -> None:
-    """Probabilities and decisions have a column for each class, or one for two classes."""
+    """Raise ValueError unless scores have a column for each class, or one for two classes."""
     width = scores.shape[1]
     if width != len(classes) and (width, len(classes)) != (1, 2):
         raise ValueError(
@@ -79,7 +79,10 @@ def check_width(scores: Array, classes: HostArray) -> None:
 def check_probabilities(
     probabilities: Array, *, sums: bool, function: str = "model.predict_proba"
 ) -> None:
-    """NaN passes: the caller knows which feature to blame for it."""
+    """Raise ValueError unless the values lie in [0, 1] and, with `sums`, each row adds up to 1.
+
+    NaN passes, because only the caller can name the feature whose shuffle caused it.
+    """
     remedy = f"If they are logits, pass gpu_pfi.Predictor({function}, output='logit')."
     low, high = float(probabilities.min()), float(probabilities.max())
     if low < -_RANGE_SLACK or high > 1 + _RANGE_SLACK:
@@ -95,7 +98,7 @@ def check_probabilities(
 
 
 def as_decision(scores: Array) -> Array:
-    """Of two columns, only the difference ranks the rows."""
+    """Two classes' scores become one column, their difference, which is what ranks the rows."""
     return scores[:, 1:] - scores[:, :1] if scores.shape[1] == 2 else scores
 
 
@@ -110,10 +113,10 @@ def first_largest(scores: Array, threshold: float) -> Array:
 
 
 def check_no_nan(scores: Array) -> None:
-    """For scores that are passed on only as labels, which would hide a NaN."""
-    if (gaps := namespace(scores).isnan(scores)).any():
+    """Check scores that are about to become labels, since a label would hide a NaN."""
+    if (missing := namespace(scores).isnan(scores)).any():
         error = NoClass("The model predicted NaN, from which no class follows.")
-        error.row = int(gaps.any(axis=1).argmax())
+        error.row = int(missing.any(axis=1).argmax())
         raise error
 
 

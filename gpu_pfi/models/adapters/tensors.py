@@ -2,18 +2,35 @@
 
 import math
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, is_instance, namespace, on_device_of, on_gpu
-from gpu_pfi.data.conversion import as_array, count_rows, is_frame
+from gpu_pfi.backend.arrays import (
+    Array,
+    HostArray,
+    is_instance,
+    is_sparse,
+    on_device_of,
+    on_gpu,
+)
+from gpu_pfi.data.conversion import (
+    EXACT_IN_FLOAT64,
+    Names,
+    as_array,
+    column_names,
+    count_rows,
+    frame_series,
+    is_frame,
+    is_on_gpu,
+    series_values,
+    too_large_for_float,
+)
 
 _BLOCK_VALUES = 1 << 20  # A survey's temporary arrays then take a few tens of MiB.
-_EXACT_IN_FLOAT64 = 2**53
 
 
 class NoTensor(ValueError):
@@ -21,14 +38,14 @@ class NoTensor(ValueError):
 
 
 class NotNumbers(NoTensor):
-    """They hold text, dates or the like."""
+    """The rows hold text, dates or the like."""
 
 
 class Survey(NamedTuple):
     """What becomes of some rows when they are cast to a dtype."""
 
     dtype: Any
-    """That of their own tensor; None if no tensor holds them."""
+    """The dtype of the rows' own tensor; None if no tensor holds them."""
 
     loss: str | None = None
     """What would be lost, as a clause."""
@@ -42,14 +59,17 @@ class Survey(NamedTuple):
 
 def row_blocks(X: Any, n_values: int) -> Iterator[Any]:
     """X in blocks of about this many values."""
-    rows = X.tocsr() if is_instance(X, "scipy.sparse", "spmatrix", "sparray") else X
+    rows = X.tocsr() if is_sparse(X) else X
     step = max(2, n_values // math.prod(getattr(X, "shape", ())[1:]))
     for start in range(0, count_rows(X), step):
         yield getattr(rows, "iloc", rows)[start : start + step]
 
 
 def as_tensor(X: Any) -> Any:
-    """In its own dtype, with no copy where that can be avoided. Raises `NoTensor`."""
+    """X as a tensor of its own dtype, with no copy where that can be avoided.
+
+    Raises `NoTensor` if X holds anything but numbers, or if no one dtype holds them all.
+    """
     torch = sys.modules["torch"]
     if isinstance(X, torch.Tensor):
         return X
@@ -62,43 +82,34 @@ def as_tensor(X: Any) -> Any:
 
 
 def _frame_numbers(frame: Any) -> Array:
-    import narwhals.stable.v2 as narwhals
-
-    if not is_instance(frame, "pandas", "DataFrame"):
-        for name, dtype in narwhals.from_native(frame, eager_only=True).schema.items():
-            if not (dtype.is_numeric() or dtype == narwhals.Boolean):
-                raise NotNumbers(f"its column {name!r} holds {dtype} values, not numbers")
-        array = _numbers(as_array(frame))
-    else:
-        array = _pandas_numbers(frame)
-    xp = namespace(array)
-    with on_device_of(array):
-        if array.dtype == np.float64:
-            large = xp.flatnonzero((xp.abs(array) >= _EXACT_IN_FLOAT64).any(axis=0))
-            for position in large.tolist():
-                column = narwhals.from_native(frame, eager_only=True)[:, position]
-                if not column.dtype.is_float():
-                    _check_exact_in_float64(column.to_list())
-    return array
-
-
-def _pandas_numbers(frame: Any) -> Array:
-    dtypes = set(frame.dtypes)
-    kinds = {dtype.kind for dtype in dtypes}
-    nullable = not all(isinstance(dtype, np.dtype) for dtype in dtypes)
-    if not kinds <= set("biuf") or not (nullable or {"b"} < kinds):
-        return _numbers(frame.to_numpy())
-    # Left to itself, pandas would make an object of each of these values.
-    if kinds <= set("bi") and not frame.isna().to_numpy().any():
-        return frame.to_numpy(np.int64)
-    return frame.astype(np.float64).to_numpy()
+    """All columns in one dtype. Each is converted alone, so that none is rounded unseen."""
+    dtypes = set(frame.dtypes) if is_instance(frame, "pandas", "DataFrame") else {None}
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes):
+        values = frame.to_numpy()  # On a small frame this is several times as fast.
+        if len(dtypes) == 1 or not (abs(values) >= np.float64(EXACT_IN_FLOAT64)).any():
+            return values
+    columns = []
+    for name, series in zip(column_names(frame) or (), frame_series(frame), strict=True):
+        values = series_values(series)
+        if values.ndim > 1:
+            raise NotNumbers(f"its column {name!r} holds arrays, not numbers")
+        columns.append(_numbers(values, f"its column {name!r}"))
+    dtype = np.result_type(*{column.dtype for column in columns})
+    if dtype.kind == "f":
+        for column in filter(too_large_for_float, columns):
+            _check_exact_in_float64(column.tolist())
+    elif dtype.kind != "b" and np.can_cast(dtype, np.int64):
+        dtype = np.dtype(np.int64)  # A module's arithmetic would overflow narrow integers.
+    xp = sys.modules["cupy"] if is_on_gpu(frame) else np
+    return xp.stack([xp.asarray(column) for column in columns], dtype=dtype).T
 
 
-def _numbers(array: Array) -> Array:
+def _numbers(array: Array, subject: str = "it") -> Array:
+    """An array of objects becomes int64 if all are integers, and otherwise float64."""
     if array.dtype.kind in "biuf":
         return array
     if array.dtype.kind != "O":
-        raise NotNumbers(f"it holds {array.dtype} values, not numbers")
+        raise NotNumbers(f"{subject} holds {array.dtype} values, not numbers")
     import pandas
 
     missing = pandas.isna(array)
@@ -106,12 +117,12 @@ def _numbers(array: Array) -> Array:
     kinds = set(map(type, present))
     if others := {kind for kind in kinds if not issubclass(kind, Real | Decimal | np.bool_)}:
         first = next(value for value in present if type(value) in others)
-        raise NotNumbers(f"it holds values such as {first!r}, which are not numbers")
+        raise NotNumbers(f"{subject} holds values such as {first!r}, which are not numbers")
     numbers = np.where(missing, np.nan, array).astype(np.float64)
     whole = not missing.any() and all(issubclass(kind, Integral) for kind in kinds)
     if whole and (abs(numbers) < 2**63).all():
         return array.astype(np.int64)
-    _check_exact_in_float64(array[abs(numbers) >= _EXACT_IN_FLOAT64].tolist())
+    _check_exact_in_float64(array[abs(numbers) >= EXACT_IN_FLOAT64].tolist())
     return numbers
 
 
@@ -122,7 +133,7 @@ def _check_exact_in_float64(values: list[Any]) -> None:
 
 
 def survey(X: Any, dtype: Any) -> Survey:
-    """Of all rows of X, cast to `dtype`; with None, of their own tensor."""
+    """Find what casting all rows of X to `dtype` would lose. None means that they are not cast."""
     own, fit = [], True
     try:
         for tensor in map(as_tensor, row_blocks(X, _BLOCK_VALUES)):
@@ -130,20 +141,23 @@ def survey(X: Any, dtype: Any) -> Survey:
             fit = fit and (dtype is None or _surely_fits(tensor, dtype))
     except NoTensor as reason:
         return Survey(None, str(reason), numbers=not isinstance(reason, NotNumbers))
-    # A column of integers comes as floats in the blocks in which it has gaps.
+    # A column of integers comes as floats in the blocks in which it has missing values.
     widest = max(own, key=lambda each: (each.is_floating_point, each.itemsize))
     if fit:
         return Survey(widest)
-    names = list(getattr(X, "column_names", None) or X.columns) if is_frame(X) else None
-    return Survey(widest, *_changes(map(as_tensor, row_blocks(X, _BLOCK_VALUES)), dtype, names))
+    tensors = map(as_tensor, row_blocks(X, _BLOCK_VALUES))
+    return Survey(widest, *_changed_whole_number(tensors, dtype, column_names(X)))
 
 
 def loss_in_cast(tensor: Any, dtype: Any, measured: frozenset[int]) -> str | None:
     """`Survey.loss` for one call's rows, which are too few to tell which columns are measured."""
-    return None if _surely_fits(tensor, dtype) else _changes([tensor], dtype, None, measured)[0]
+    if _surely_fits(tensor, dtype):
+        return None
+    return _changed_whole_number([tensor], dtype, None, measured)[0]
 
 
 def _surely_fits(tensor: Any, dtype: Any) -> bool:
+    """Whether the dtypes or the range show, cheaply, that the cast changes no whole number."""
     torch, own = sys.modules["torch"], tensor.dtype
     if own in (dtype, torch.bool):
         return True
@@ -157,15 +171,19 @@ def _surely_fits(tensor: Any, dtype: Any) -> bool:
     return bool(-limit < float(low) and float(high) < limit)
 
 
-def _changes(
+def _changed_whole_number(
     tensors: Iterable[Any],
     dtype: Any,
-    names: list[Hashable] | None,
+    names: Names,
     measured: frozenset[int] = frozenset(),
 ) -> tuple[str | None, frozenset[int]]:
-    """A column is of whole numbers unless most of the values that the cast changes are not."""
+    """Describe a whole number that the cast would change, and find the columns of measurements.
+
+    Rounding a measurement is harmless, but rounding an ID gives another ID. A column is taken to
+    hold measurements if most of the values that the cast changes in it have a fraction.
+    """
     torch = sys.modules["torch"]
-    lead: Any = 0
+    excess: Any = 0  # For each column, the changed whole numbers less the changed fractions.
     examples: dict[int, tuple[Any, Any]] = {}
     for tensor in tensors:
         values = tensor.reshape(-1, tensor.shape[-1])
@@ -175,11 +193,11 @@ def _changes(
             changed = whole = changed | (cast < 0)
         elif values.is_floating_point() and dtype.is_floating_point:
             whole = changed & (values == values.trunc())
-        lead = lead + 2 * whole.sum(dim=0) - changed.sum(dim=0)
+        excess = excess + 2 * whole.sum(dim=0) - changed.sum(dim=0)
         for column in set(whole.any(dim=0).nonzero()[:, 0].tolist()) - examples.keys():
             row = int(whole[:, column].nonzero()[0, 0])
             examples[column] = values[row, column].item(), cast[row, column].item()
-    measured |= frozenset((lead < 0).nonzero()[:, 0].tolist())
+    measured |= frozenset((excess < 0).nonzero()[:, 0].tolist())
     for column in sorted(examples.keys() - measured):
         before, after = (str(value).removesuffix(".0") for value in examples[column])
         name = names[column] if names else column

@@ -21,7 +21,7 @@ from gpu_pfi.errors import Unsupported
 
 @dataclass(frozen=True, kw_only=True)
 class Encoding:
-    """An `Encoder`. It holds no state, so threads may share it."""
+    """An `Encoder` that reads arrays, frames and CSR matrices. Threads may share it."""
 
     dtype: Any
     """What the library casts to. Float32 input is left alone, as widening changes no value."""
@@ -39,7 +39,7 @@ class Encoding:
     """For a model that goes by names: the position of each of its features among such columns."""
 
     positions: HostArray | None = None
-    """Where the flat form has those features."""
+    """The positions that the parsed model gives those features."""
 
     def __call__(self, rows: Any, columns: HostArray) -> Array:
         # A frame that is moved to a GPU becomes an array, with its columns where they were.
@@ -50,6 +50,7 @@ class Encoding:
         return self.encoded(rows, columns)
 
     def encoded(self, rows: Any, columns: HostArray) -> Array:
+        """These columns as floats. All columns are checked, as the model's library would."""
         if is_instance(rows, "scipy.sparse", "csr_matrix", "csr_array"):
             return self.adjusted(self.from_sparse(rows, columns), columns)
         if isinstance(rows, np.ndarray) or on_gpu(rows):
@@ -88,6 +89,7 @@ class Encoding:
             raise Unsupported("X holds NaN")
 
     def stacked(self, arrays: list[Array]) -> Array:
+        """Columns as one matrix of `dtype`. An overflow gives infinity, which `check` sees."""
         matrix = namespace(arrays[0]).empty((len(arrays), len(arrays[0])), self.dtype)
         with np.errstate(over="ignore"):
             for position, array in enumerate(arrays):
@@ -104,6 +106,7 @@ class Encoding:
         return self.stacked(self.from_columns(frame_columns(frame, library), library))
 
     def from_sparse(self, rows: Any, columns: HostArray) -> HostArray:
+        """Only the columns asked for, made dense, with `absent` where nothing is stored."""
         if self.absent is None or rows.ndim != 2:
             raise Unsupported("the model takes no sparse X of this kind")
         if not rows.has_canonical_format and _has_duplicates(rows):
@@ -118,6 +121,7 @@ class Encoding:
 
 
 def as_floats(array: Array, dtype: Any) -> Array:
+    """Cast to `dtype`, but leave float32 alone, since widening changes no value."""
     if array.dtype == np.float32:
         return array
     if array.dtype.kind not in "biufO":
