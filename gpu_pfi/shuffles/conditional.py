@@ -15,8 +15,8 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.backend.threads import ONE_BLAS_THREAD
 from gpu_pfi.data.table import Table
-from gpu_pfi.shuffles.correlation import ranks
-from gpu_pfi.shuffles.screening import Encoded, Scale, Screen, held_out, joined, with_spread
+from gpu_pfi.shuffles.columns import Encoded, Scale, joined, ranks, with_spread
+from gpu_pfi.shuffles.screening import Screen, held_out
 
 _MOST_PAIRS = 100_000_000  # of a feature and a column; so many take minutes to screen
 _CACHED_CELLS = 2**22  # about 100 MB of encoded columns

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import combinations_with_replacement
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import HostArray, is_instance, to_host
+from gpu_pfi.backend.arrays import HostArray, is_sparse
 from gpu_pfi.data import as_table
-from gpu_pfi.data.table import Table
+from gpu_pfi.shuffles.columns import Sample, ranks
 
 _FEWEST_ROWS = 2_000
 _MOST_ROWS = 10_000
@@ -20,8 +20,6 @@ _FEWEST_SHARED_ROWS = 20
 _SCREENING_PAIRS = 128
 _SCREENING_MARGIN = 0.4
 _ROUNDING = 1e-4
-
-_UNORDERED = {"string", "bytes", "mixed", "mixed-integer", "unknown-array", "complex"}
 
 Links: TypeAlias = tuple[HostArray, HostArray, HostArray]
 """Pairs of columns, as two arrays of positions, and how strongly each pair is related."""
@@ -77,98 +75,6 @@ def correlated_groups(X: Any, threshold: float = 0.8) -> dict[str, list[Any]]:
     return _named(sorted(clusters), table.names)
 
 
-class Coded(NamedTuple):
-    """A column of any type as whole numbers: equal values share a code, and missing is -1."""
-
-    codes: HostArray
-
-    ordered: bool
-    """Whether codes rise with the values, as for numbers and dates."""
-
-    distinct: HostArray
-    """The value of each code."""
-
-
-class Sample:
-    """A fixed random sample of a table's rows, in random order, read a column at a time."""
-
-    def __init__(self, table: Table, most_rows: int) -> None:
-        import narwhals as nw
-
-        n_rows = min(table.n_rows, most_rows)
-        self.rows = np.random.default_rng(0).choice(table.n_rows, n_rows, replace=False)
-        self.n_columns = len(table.names)
-        self._whole = table
-        self._part = table.take(self.rows).on_host()
-        container = self._part.view(slice(None))
-        self.sparse = _is_sparse(container)
-        self._by_column = container.tocsc() if self.sparse else None
-        frame = nw.from_native(container, eager_only=True, pass_through=True)
-        dtypes = frame.schema.dtypes() if isinstance(frame, nw.DataFrame) else []
-        self._categories = {
-            position
-            for position, dtype in enumerate(dtypes)
-            if isinstance(dtype, nw.Categorical | nw.Enum)
-        }
-
-    def column(self, position: int) -> Coded:
-        """The sampled rows of a column. Each step of a sequence counts as a row."""
-        if self._by_column is None:
-            return self._coded(self._part.column(position), position)
-        return self._coded(np.bincount(*self._stored(position), len(self.rows)), position)
-
-    def nonzero(self, position: int) -> tuple[HostArray, Coded]:
-        """The places in the sample where a column is not zero, and its values there."""
-        if self._by_column is None:
-            rows, values = np.arange(len(self.rows)), self._part.column(position)
-        else:
-            rows, values = self._stored(position)
-        if values.dtype.kind in "biuf":
-            rows, values = rows[values != 0], values[values != 0]
-        return rows, self._coded(values, position)
-
-    def _stored(self, position: int) -> tuple[HostArray, HostArray]:
-        matrix: Any = self._by_column
-        stored = slice(*matrix.indptr[position : position + 2])
-        return matrix.indices[stored], matrix.data[stored]
-
-    def whole_column(self, position: int) -> Coded:
-        return self._coded(to_host(self._whole.column(position)), position)
-
-    def _coded(self, values: HostArray, position: int) -> Coded:
-        import pandas as pd
-
-        values = values.ravel()
-        ordered = position not in self._categories
-        ordered = ordered and pd.api.types.infer_dtype(values) not in _UNORDERED
-        try:
-            if ordered and values.dtype.kind in "iuf":  # NumPy is the quicker on short columns
-                distinct, codes = np.unique(values, return_inverse=True)
-                distinct, codes[np.isnan(values)] = distinct[~np.isnan(distinct)], -1
-            else:
-                codes, distinct = pd.factorize(values, sort=ordered)
-        except TypeError as error:
-            raise TypeError(
-                f"Column {self._whole.names[position]!r} of X holds values that cannot be "
-                f"compared ({error}). Turn them into numbers or text."
-            ) from error
-        # With one value, being missing is all that a column can tell.
-        if len(distinct) == 1:
-            codes = codes + 1
-        return Coded(codes.astype(np.int32), ordered or len(distinct) <= 2, distinct)
-
-
-def ranks(codes: HostArray) -> HostArray:
-    """Average ranks, scaled to lie between 0 and 1; NaN where the value is missing."""
-    counts = np.bincount(codes + 1)[1:]
-    middles = (counts.cumsum() - counts / 2) / max(int(counts.sum()), 1)
-    return np.append(middles, np.nan).astype(np.float32).take(codes)
-
-
-def _is_sparse(container: object) -> bool:
-    return is_instance(container, "scipy.sparse", "sparray", "spmatrix")
-
-
 def _links(sample: Sample, positions: Sequence[int], lowest: float) -> Iterator[Links]:
     """Every pair of these columns whose relation is at least `lowest`, as places among them."""
     from scipy import sparse
@@ -213,7 +119,7 @@ class _Tile:
 
     def __init__(self, ranked: Any) -> None:
         self.values, self.gaps = ranked, ranked.astype(bool)
-        stored, gaps = (ranked.data, self.gaps.data) if _is_sparse(ranked) else (ranked, self.gaps)
+        stored, gaps = (ranked.data, self.gaps.data) if is_sparse(ranked) else (ranked, self.gaps)
         stored[np.isnan(stored, out=gaps)] = 0
         self.n_missing = self.gaps.sum(axis=1).astype(np.float32)
         self.sums, self.square_sums = ranked.sum(axis=1), (ranked * ranked).sum(axis=1)
@@ -243,7 +149,7 @@ def _rank_correlations(x: _Tile, y: _Tile, lowest: float) -> Links:
 
 def _products(first: Any, second: Any) -> Any:
     products = first @ second.T
-    return products.toarray() if _is_sparse(products) else products
+    return products.toarray() if is_sparse(products) else products
 
 
 def _category_links(

@@ -1,76 +1,29 @@
 """Which other columns bear on a feature, judged on a sample."""
 
-from collections.abc import Iterable
-from functools import cached_property, lru_cache
-from typing import Literal, TypeAlias
+from functools import lru_cache
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.data.table import Table
-from gpu_pfi.shuffles.correlation import Coded, Sample, ranks
+from gpu_pfi.shuffles.columns import (
+    Coded,
+    Encoded,
+    Sample,
+    Scale,
+    joined,
+    ranks,
+    standardised,
+    with_spread,
+)
 
 _SAMPLE_BYTES, _SAMPLE_ROWS = 2**26, (500, 20_000)  # the rows' places fit in int16
 _MOST_INVERTED = 2_000  # the columns whose correlation matrix can be inverted in seconds
-_MOST_OUTPUTS = 16  # so many random directions keep any number of categories apart
 _MOST_BINS, _BIN_ROWS = 16, 8  # enough to follow a few waves
 _MOST_RELATED = 48  # enough for the other columns of most one-hot sets
 _FOLDS = 5
 _LEAST_Z = 4.5  # chance seldom takes one of a hundred columns so far
 _LEAST_PARTIAL = 0.05  # a weaker column explains under 0.25% of what the others leave
-
-Scale: TypeAlias = Literal["values", "logs", "scores"]
-
-
-class Encoded:
-    """A column of any type as standardised numbers, shaped (rows, outputs)."""
-
-    def __init__(self, column: Coded) -> None:
-        self.codes, self.ordered, self._distinct = column
-
-    @cached_property
-    def values(self) -> HostArray:
-        """In the column's own units, in which sums are linear."""
-        return self._by_row(self._levels())
-
-    @cached_property
-    def logs(self) -> HostArray:
-        """Logarithms of the sizes, in which products and ratios are linear."""
-        sizes = np.abs(self._levels())
-        return self._by_row(np.log(sizes.clip(sizes[sizes > 0].min(initial=1))))
-
-    @cached_property
-    def scores(self) -> HostArray:
-        """Normal scores and a mark for missing values, or a point for each category."""
-        from scipy.special import ndtri
-
-        codes = self.codes
-        if not self.ordered:
-            size, rng = codes.max() + 2, np.random.default_rng(0)
-            few = size <= _MOST_OUTPUTS
-            points = np.eye(size) if few else rng.normal(size=(size, _MOST_OUTPUTS))
-            return _standardised(points[codes])
-        shares = ranks(codes).astype(float).clip(max=1 - 1e-9)  # float32 can round the last to 1
-        scores = _standardised(np.nan_to_num(ndtri(shares))[:, None])
-        return np.c_[scores, 2 * (codes < 0)] if codes.min() < 0 else scores
-
-    def on(self, scale: Scale) -> HostArray:
-        """Categories always give scores, since their codes follow the order of the rows."""
-        return np.asarray(getattr(self, scale if self.ordered else "scores"))
-
-    def _levels(self) -> HostArray:
-        import pandas as pd
-
-        if self.ordered and len(self._distinct) > 2:
-            numbers = np.asarray(pd.to_numeric(self._distinct, errors="coerce"), float)
-            if (finite := numbers[np.isfinite(numbers)]).any():
-                scaled: HostArray = numbers.clip(finite[0], finite[-1]) / np.abs(finite).max()
-                return np.nan_to_num(scaled)
-        return np.arange(self.codes.max() + 1.0)
-
-    def _by_row(self, levels: HostArray) -> HostArray:
-        mean = levels[self.codes[self.codes >= 0]].mean() if len(levels) else 0
-        return _standardised(np.append(levels, mean)[self.codes, None])
 
 
 class Screen:
@@ -126,7 +79,7 @@ class Screen:
 
     def _alone(self, target: HostArray, excluded: list[int]) -> list[int]:
         """An analysis of variance over every column's bins, which sees dependence of any shape."""
-        target = _standardised(with_spread(target)).astype(np.float32)
+        target = standardised(with_spread(target)).astype(np.float32)
         n_outputs = 1 / max(np.square(target.T @ target / len(target)).sum(), 1e-6)
 
         def z_scores(target: HostArray) -> HostArray:
@@ -164,21 +117,6 @@ def held_out(columns: list[Encoded], scale: Scale, target: HostArray, rows: Host
     return np.asarray(predictions)
 
 
-def with_spread(scores: HostArray) -> HostArray:
-    """Other columns can fix how far a value is from the middle without fixing its side."""
-    return np.hstack([scores, np.abs(scores[:, :1]) / 2])
-
-
-def joined(parts: Iterable[HostArray]) -> HostArray:
-    """Side by side; or, if too many, folded with random weights, which keeps distances."""
-    parts, rng = iter(parts), np.random.default_rng(0)
-    first = next(parts)
-    for part in parts:
-        first, later = np.hsplit(np.hstack([first, part]), [_MOST_OUTPUTS])
-        first += later @ rng.normal(0, _MOST_OUTPUTS**-0.5, (later.shape[1], first.shape[1]))
-    return first
-
-
 def _bins(rows: HostArray, column: Coded) -> tuple[HostArray, HostArray]:
     """These rows, bin after bin, and the bins' sizes. A lone row can show no agreement."""
     bins = column.codes + 1
@@ -192,8 +130,3 @@ def _bins(rows: HostArray, column: Coded) -> tuple[HostArray, HostArray]:
 def _strongest(strength: HostArray, least: float, most: int) -> list[int]:
     found = np.flatnonzero(strength > least)
     return list(found[np.argsort(-strength[found], kind="stable")[:most]])
-
-
-def _standardised(outputs: HostArray) -> HostArray:
-    centred = outputs - outputs.mean(axis=0)
-    return np.asarray(centred / max(np.sqrt(centred.var(axis=0).sum()), 1e-12))

@@ -9,8 +9,8 @@ import pytest
 from scipy import sparse
 
 from gpu_pfi.data import as_table
+from gpu_pfi.shuffles.columns import Sample
 from gpu_pfi.shuffles.conditional import find_strata
-from gpu_pfi.shuffles.correlation import Sample
 from tests.support.memory import peak_bytes
 from tests.support.related_columns import MIXED_GROUPS, mixed_frame
 

@@ -1,0 +1,174 @@
+"""Columns of any type as codes or as standardised numbers, and a sample of rows to read them on."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpu_pfi.backend.arrays import HostArray, is_sparse, to_host
+from gpu_pfi.data.table import Table
+
+_MOST_OUTPUTS = 16  # so many random directions keep any number of categories apart
+_UNORDERED = {"string", "bytes", "mixed", "mixed-integer", "unknown-array", "complex"}
+
+Scale: TypeAlias = Literal["values", "logs", "scores"]
+
+
+class Coded(NamedTuple):
+    """A column of any type as whole numbers: equal values share a code, and missing is -1."""
+
+    codes: HostArray
+
+    ordered: bool
+    """Whether codes rise with the values, as for numbers and dates."""
+
+    distinct: HostArray
+    """The value of each code."""
+
+
+class Sample:
+    """A fixed random sample of a table's rows, in random order, read a column at a time."""
+
+    def __init__(self, table: Table, most_rows: int) -> None:
+        import narwhals as nw
+
+        n_rows = min(table.n_rows, most_rows)
+        self.rows = np.random.default_rng(0).choice(table.n_rows, n_rows, replace=False)
+        self.n_columns = len(table.names)
+        self._whole = table
+        self._part = table.take(self.rows).on_host()
+        container = self._part.view(slice(None))
+        self.sparse = is_sparse(container)
+        self._by_column = container.tocsc() if self.sparse else None
+        frame = nw.from_native(container, eager_only=True, pass_through=True)
+        dtypes = frame.schema.dtypes() if isinstance(frame, nw.DataFrame) else []
+        self._categories = {
+            position
+            for position, dtype in enumerate(dtypes)
+            if isinstance(dtype, nw.Categorical | nw.Enum)
+        }
+
+    def column(self, position: int) -> Coded:
+        """The sampled rows of a column. Each step of a sequence counts as a row."""
+        if self._by_column is None:
+            return self._coded(self._part.column(position), position)
+        return self._coded(np.bincount(*self._stored(position), len(self.rows)), position)
+
+    def nonzero(self, position: int) -> tuple[HostArray, Coded]:
+        """The places in the sample where a column is not zero, and its values there."""
+        if self._by_column is None:
+            rows, values = np.arange(len(self.rows)), self._part.column(position)
+        else:
+            rows, values = self._stored(position)
+        if values.dtype.kind in "biuf":
+            rows, values = rows[values != 0], values[values != 0]
+        return rows, self._coded(values, position)
+
+    def _stored(self, position: int) -> tuple[HostArray, HostArray]:
+        matrix: Any = self._by_column
+        stored = slice(*matrix.indptr[position : position + 2])
+        return matrix.indices[stored], matrix.data[stored]
+
+    def whole_column(self, position: int) -> Coded:
+        return self._coded(to_host(self._whole.column(position)), position)
+
+    def _coded(self, values: HostArray, position: int) -> Coded:
+        import pandas as pd
+
+        values = values.ravel()
+        ordered = position not in self._categories
+        ordered = ordered and pd.api.types.infer_dtype(values) not in _UNORDERED
+        try:
+            if ordered and values.dtype.kind in "iuf":  # NumPy is the quicker on short columns
+                distinct, codes = np.unique(values, return_inverse=True)
+                distinct, codes[np.isnan(values)] = distinct[~np.isnan(distinct)], -1
+            else:
+                codes, distinct = pd.factorize(values, sort=ordered)
+        except TypeError as error:
+            raise TypeError(
+                f"Column {self._whole.names[position]!r} of X holds values that cannot be "
+                f"compared ({error}). Turn them into numbers or text."
+            ) from error
+        # With one value, being missing is all that a column can tell.
+        if len(distinct) == 1:
+            codes = codes + 1
+        return Coded(codes.astype(np.int32), ordered or len(distinct) <= 2, distinct)
+
+
+def ranks(codes: HostArray) -> HostArray:
+    """Average ranks, scaled to lie between 0 and 1; NaN where the value is missing."""
+    counts = np.bincount(codes + 1)[1:]
+    middles = (counts.cumsum() - counts / 2) / max(int(counts.sum()), 1)
+    return np.append(middles, np.nan).astype(np.float32).take(codes)
+
+
+class Encoded:
+    """A column of any type as standardised numbers, shaped (rows, outputs)."""
+
+    def __init__(self, column: Coded) -> None:
+        self.codes, self.ordered, self._distinct = column
+
+    @cached_property
+    def values(self) -> HostArray:
+        """In the column's own units, in which sums are linear."""
+        return self._by_row(self._levels())
+
+    @cached_property
+    def logs(self) -> HostArray:
+        """Logarithms of the sizes, in which products and ratios are linear."""
+        sizes = np.abs(self._levels())
+        return self._by_row(np.log(sizes.clip(sizes[sizes > 0].min(initial=1))))
+
+    @cached_property
+    def scores(self) -> HostArray:
+        """Normal scores and a mark for missing values, or a point for each category."""
+        from scipy.special import ndtri
+
+        codes = self.codes
+        if not self.ordered:
+            size, rng = codes.max() + 2, np.random.default_rng(0)
+            few = size <= _MOST_OUTPUTS
+            points = np.eye(size) if few else rng.normal(size=(size, _MOST_OUTPUTS))
+            return standardised(points[codes])
+        shares = ranks(codes).astype(float).clip(max=1 - 1e-9)  # float32 can round the last to 1
+        scores = standardised(np.nan_to_num(ndtri(shares))[:, None])
+        return np.c_[scores, 2 * (codes < 0)] if codes.min() < 0 else scores
+
+    def on(self, scale: Scale) -> HostArray:
+        """Categories always give scores, since their codes follow the order of the rows."""
+        return np.asarray(getattr(self, scale if self.ordered else "scores"))
+
+    def _levels(self) -> HostArray:
+        import pandas as pd
+
+        if self.ordered and len(self._distinct) > 2:
+            numbers = np.asarray(pd.to_numeric(self._distinct, errors="coerce"), float)
+            if (finite := numbers[np.isfinite(numbers)]).any():
+                scaled: HostArray = numbers.clip(finite[0], finite[-1]) / np.abs(finite).max()
+                return np.nan_to_num(scaled)
+        return np.arange(self.codes.max() + 1.0)
+
+    def _by_row(self, levels: HostArray) -> HostArray:
+        mean = levels[self.codes[self.codes >= 0]].mean() if len(levels) else 0
+        return standardised(np.append(levels, mean)[self.codes, None])
+
+
+def with_spread(scores: HostArray) -> HostArray:
+    """Other columns can fix how far a value is from the middle without fixing its side."""
+    return np.hstack([scores, np.abs(scores[:, :1]) / 2])
+
+
+def joined(parts: Iterable[HostArray]) -> HostArray:
+    """Side by side; or, if too many, folded with random weights, which keeps distances."""
+    parts, rng = iter(parts), np.random.default_rng(0)
+    first = next(parts)
+    for part in parts:
+        first, later = np.hsplit(np.hstack([first, part]), [_MOST_OUTPUTS])
+        first += later @ rng.normal(0, _MOST_OUTPUTS**-0.5, (later.shape[1], first.shape[1]))
+    return first
+
+
+def standardised(outputs: HostArray) -> HostArray:
+    centred = outputs - outputs.mean(axis=0)
+    return np.asarray(centred / max(np.sqrt(centred.var(axis=0).sum()), 1e-12))
