@@ -9,13 +9,13 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray, is_sparse, to_host
 from gpu_pfi.data.table import Table
 
-_MOST_OUTPUTS = 16  # so many random directions keep any number of categories apart
+_MOST_DIMENSIONS = 16  # so many random directions keep any number of categories apart
 _UNORDERED = {"string", "bytes", "mixed", "mixed-integer", "unknown-array", "complex"}
 
 Scale: TypeAlias = Literal["values", "logs", "scores"]
 
 
-class Coded(NamedTuple):
+class CodedColumn(NamedTuple):
     """A column of any type as whole numbers: equal values share a code, and missing is -1."""
 
     codes: HostArray
@@ -49,13 +49,13 @@ class Sample:
             if isinstance(dtype, nw.Categorical | nw.Enum)
         }
 
-    def column(self, position: int) -> Coded:
+    def column(self, position: int) -> CodedColumn:
         """The sampled rows of a column. Each step of a sequence counts as a row."""
         if self._by_column is None:
             return self._coded(self._part.column(position), position)
         return self._coded(np.bincount(*self._stored(position), len(self.rows)), position)
 
-    def nonzero(self, position: int) -> tuple[HostArray, Coded]:
+    def nonzero(self, position: int) -> tuple[HostArray, CodedColumn]:
         """The places in the sample where a column is not zero, and its values there."""
         if self._by_column is None:
             rows, values = np.arange(len(self.rows)), self._part.column(position)
@@ -70,10 +70,10 @@ class Sample:
         stored = slice(*matrix.indptr[position : position + 2])
         return matrix.indices[stored], matrix.data[stored]
 
-    def whole_column(self, position: int) -> Coded:
+    def whole_column(self, position: int) -> CodedColumn:
         return self._coded(to_host(self._whole.column(position)), position)
 
-    def _coded(self, values: HostArray, position: int) -> Coded:
+    def _coded(self, values: HostArray, position: int) -> CodedColumn:
         import pandas as pd
 
         values = values.ravel()
@@ -93,7 +93,7 @@ class Sample:
         # With one value, being missing is all that a column can tell.
         if len(distinct) == 1:
             codes = codes + 1
-        return Coded(codes.astype(np.int32), ordered or len(distinct) <= 2, distinct)
+        return CodedColumn(codes.astype(np.int32), ordered or len(distinct) <= 2, distinct)
 
 
 def ranks(codes: HostArray) -> HostArray:
@@ -103,10 +103,10 @@ def ranks(codes: HostArray) -> HostArray:
     return np.append(middles, np.nan).astype(np.float32).take(codes)
 
 
-class Encoded:
-    """A column of any type as standardised numbers, shaped (rows, outputs)."""
+class ScaledColumn:
+    """A column of any type as standardised numbers, shaped (rows, dimensions)."""
 
-    def __init__(self, column: Coded) -> None:
+    def __init__(self, column: CodedColumn) -> None:
         self.codes, self.ordered, self._distinct = column
 
     @cached_property
@@ -128,8 +128,8 @@ class Encoded:
         codes = self.codes
         if not self.ordered:
             size, rng = codes.max() + 2, np.random.default_rng(0)
-            few = size <= _MOST_OUTPUTS
-            points = np.eye(size) if few else rng.normal(size=(size, _MOST_OUTPUTS))
+            few = size <= _MOST_DIMENSIONS
+            points = np.eye(size) if few else rng.normal(size=(size, _MOST_DIMENSIONS))
             return standardised(points[codes])
         shares = ranks(codes).astype(float).clip(max=1 - 1e-9)  # float32 can round the last to 1
         scores = standardised(np.nan_to_num(ndtri(shares))[:, None])
@@ -154,21 +154,21 @@ class Encoded:
         return standardised(np.append(levels, mean)[self.codes, None])
 
 
-def with_spread(scores: HostArray) -> HostArray:
+def with_magnitude(scores: HostArray) -> HostArray:
     """Other columns can fix how far a value is from the middle without fixing its side."""
     return np.hstack([scores, np.abs(scores[:, :1]) / 2])
 
 
-def joined(parts: Iterable[HostArray]) -> HostArray:
+def join_columns(parts: Iterable[HostArray]) -> HostArray:
     """Side by side; or, if too many, folded with random weights, which keeps distances."""
     parts, rng = iter(parts), np.random.default_rng(0)
     first = next(parts)
     for part in parts:
-        first, later = np.hsplit(np.hstack([first, part]), [_MOST_OUTPUTS])
-        first += later @ rng.normal(0, _MOST_OUTPUTS**-0.5, (later.shape[1], first.shape[1]))
+        first, later = np.hsplit(np.hstack([first, part]), [_MOST_DIMENSIONS])
+        first += later @ rng.normal(0, _MOST_DIMENSIONS**-0.5, (later.shape[1], first.shape[1]))
     return first
 
 
-def standardised(outputs: HostArray) -> HostArray:
-    centred = outputs - outputs.mean(axis=0)
+def standardised(dimensions: HostArray) -> HostArray:
+    centred = dimensions - dimensions.mean(axis=0)
     return np.asarray(centred / max(np.sqrt(centred.var(axis=0).sum()), 1e-12))

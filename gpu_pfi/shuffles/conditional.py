@@ -15,14 +15,14 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.backend.threads import ONE_BLAS_THREAD
 from gpu_pfi.data.table import Table
-from gpu_pfi.shuffles.columns import Encoded, Scale, joined, ranks, with_spread
-from gpu_pfi.shuffles.screening import Screen, held_out
+from gpu_pfi.shuffles.columns import Scale, ScaledColumn, join_columns, ranks, with_magnitude
+from gpu_pfi.shuffles.screening import Screen, held_out_predictions
 
 _MOST_PAIRS = 100_000_000  # of a feature and a column; so many take minutes to screen
 _CACHED_CELLS = 2**22  # about 100 MB of encoded columns
 _ROWS_AT_ONCE = 2**21  # across threads, each of which holds all rows of some columns
 _STRATUM_ROWS = 4, 32  # fewer make all repeats alike, and more gain nothing
-_LONE = -2  # the key of all categories that only one row holds
+_SINGLETON = -2  # the key of all categories that only one row holds
 
 
 def find_strata(table: Table, groups: Sequence[HostArray], n_jobs: int) -> list[HostArray | None]:
@@ -46,17 +46,17 @@ def find_strata(table: Table, groups: Sequence[HostArray], n_jobs: int) -> list[
         )
     if n_columns < 2:
         return [None] * len(groups)
-    table, places = _without_copies(table)
+    table, places = _without_duplicate_rows(table)
     n_threads = min(n_jobs, max(_ROWS_AT_ONCE // table.n_rows, 1))
     with ONE_BLAS_THREAD.held(), ThreadPoolExecutor(n_threads) as pool:
         screen = Screen(table)
         cached = lru_cache(max(_CACHED_CELLS // table.n_rows, 4))
-        column = cached(lambda position: Encoded(screen.sample.whole_column(position)))
-        found = pool.map(partial(_strata, screen, column), map(np.unique, groups))
+        column = cached(lambda position: ScaledColumn(screen.sample.whole_column(position)))
+        found = pool.map(partial(_group_strata, screen, column), map(np.unique, groups))
         return [None if labels is None else labels[places] for labels in found]
 
 
-def _without_copies(table: Table) -> tuple[Table, HostArray | slice]:
+def _without_duplicate_rows(table: Table) -> tuple[Table, HostArray | slice]:
     """Copies of a row, as in oversampled data, would predict all of each other's values.
 
     Rows of coarse columns are also equal by chance. They count as copies only if one of the first
@@ -71,45 +71,49 @@ def _without_copies(table: Table) -> tuple[Table, HostArray | slice]:
     return table, rows
 
 
-def _strata(screen: Screen, column: Callable[[int], Encoded], group: HostArray) -> HostArray | None:
+def _group_strata(
+    screen: Screen, column: Callable[[int], ScaledColumn], group: HostArray
+) -> HostArray | None:
     related = screen.related(group)
     if not related:
         return None
-    judged = with_spread(joined(screen.column(at).scores for at in group))
-    judged = np.c_[judged, joined(screen.column(at).on("values") for at in group) / 2]
+    target = with_magnitude(join_columns(screen.column(at).scores for at in group))
+    target = np.c_[target, join_columns(screen.column(at).on("values") for at in group) / 2]
     best, least = 0, np.inf
-    for index, make in enumerate(_keys(screen.column, group, related, np.arange(len(judged)))):
-        along = judged[_order(make())]
-        distance = np.mean([np.square(along[lag:] - along[:-lag]).mean() for lag in (1, 2, 3)])
+    for index, make in enumerate(
+        _candidate_keys(screen.column, group, related, np.arange(len(target)))
+    ):
+        ordered = target[_order(make())]
+        distance = np.mean([np.square(ordered[lag:] - ordered[:-lag]).mean() for lag in (1, 2, 3)])
         if distance < 0.98 * least:  # an order that is no better is not worth further columns
             best, least = index, distance
 
     # Rows start in a random order, or ties in sorted data would give away their values.
-    mixed = np.random.default_rng(0).permutation(len(column(group[0]).codes))
-    key = list(_keys(column, group, related, mixed))[best]()
-    order = mixed[_order(key[mixed])]
-    breaks = _key_breaks(key[order], joined(column(at).scores for at in group)[order])
+    shuffled = np.random.default_rng(0).permutation(len(column(group[0]).codes))
+    key = list(_candidate_keys(column, group, related, shuffled))[best]()
+    order = shuffled[_order(key[shuffled])]
+    breaks = _key_breaks(key[order], join_columns(column(at).scores for at in group)[order])
     for at in group:
         breaks |= _value_breaks(column(at), order, in_group=len(group) > 1)
-    labels = _starts(breaks, least / (2 * judged.var(axis=0).mean() + 1e-12)).cumsum() - 1
+    labels = _stratum_starts(breaks, least / (2 * target.var(axis=0).mean() + 1e-12)).cumsum() - 1
     return np.asarray(labels.astype(np.min_scalar_type(labels[-1]))[np.argsort(order)])
 
 
-def _keys(
-    column: Callable[[int], Encoded], group: HostArray, related: list[int], rows: HostArray
+def _candidate_keys(
+    column: Callable[[int], ScaledColumn], group: HostArray, related: list[int], rows: HostArray
 ) -> Iterator[Callable[[], HostArray]]:
     """Ways to make what rows are ordered by, shaped (rows, dimensions), the simplest first."""
 
     def one_column(position: int) -> HostArray:
         codes = column(position).codes
-        lone = not column(position).ordered and np.bincount(codes + 1)[codes + 1] == 1
-        return np.where(lone, _LONE, codes)[:, None]
+        singleton = not column(position).ordered and np.bincount(codes + 1)[codes + 1] == 1
+        return np.where(singleton, _SINGLETON, codes)[:, None]
 
     def regression(scale: Scale) -> HostArray:
-        target = joined(column(at).on(scale) for at in group)
+        target = join_columns(column(at).on(scale) for at in group)
         # Only scores show that a value is missing.
         known = sum(column(at).codes[rows] >= (-1 if scale == "scores" else 0) for at in group)
-        return held_out(list(map(column, related)), scale, target, rows[known > 0])
+        return held_out_predictions(list(map(column, related)), scale, target, rows[known > 0])
 
     def side_by_side(count: int) -> HostArray:
         return np.hstack([column(at).scores for at in related[:count]])
@@ -137,19 +141,22 @@ def _key_breaks(key: HostArray, scores: HostArray) -> HostArray:
     """For each two neighbours in the order, whether their keys set them apart."""
     from scipy.ndimage import binary_dilation, maximum_filter1d
 
-    jumps, lone = np.square(np.diff(key, axis=0), dtype=float).sum(axis=1), key[:, 0] == _LONE
-    tied, alike = _run_lengths(jumps > 0) > 1, (jumps == 0) & ~lone[1:]
+    jumps, singleton = (
+        np.square(np.diff(key, axis=0), dtype=float).sum(axis=1),
+        key[:, 0] == _SINGLETON,
+    )
+    tied, alike = _run_lengths(jumps > 0) > 1, (jumps == 0) & ~singleton[1:]
     breaks = (jumps > 0) & tied[1:] & tied[:-1]
     if key.shape[1] > 1:  # a path through several dimensions must sometimes leap
         leaps = (jumps > 0) & (jumps == maximum_filter1d(jumps, 5, mode="constant", cval=np.inf))
         breaks |= leaps & ~binary_dilation(breaks) & ~np.roll(leaps, 1)
-    # If repeated categories fix the feature, a lone one is taken to fix it too.
+    # If repeated categories fix the feature, a singleton one is taken to fix it too.
     elif alike.mean() > 0.25 and np.diff(scores, axis=0)[alike].var() < 0.05 * scores.var():
-        breaks |= lone[1:] | lone[:-1]
+        breaks |= singleton[1:] | singleton[:-1]
     return np.asarray(breaks)
 
 
-def _value_breaks(column: Encoded, order: HostArray, in_group: bool) -> HostArray:
+def _value_breaks(column: ScaledColumn, order: HostArray, in_group: bool) -> HostArray:
     """For each two neighbours, whether the order has told their values apart beyond doubt."""
     from scipy.ndimage import uniform_filter1d
 
@@ -179,7 +186,7 @@ def _value_breaks(column: Encoded, order: HostArray, in_group: bool) -> HostArra
     return breaks
 
 
-def _starts(breaks: HostArray, unexplained: float) -> HostArray:
+def _stratum_starts(breaks: HostArray, unexplained: float) -> HostArray:
     """Whether each place in the order starts a stratum."""
     from scipy.ndimage import binary_dilation
 

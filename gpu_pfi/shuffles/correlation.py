@@ -14,14 +14,14 @@ from gpu_pfi.shuffles.columns import Sample, ranks
 _FEWEST_ROWS = 2_000
 _MOST_ROWS = 10_000
 _SAMPLE_BYTES = 16_000_000
-_TILE_COLUMNS = 1_000  # enough for BLAS to reach its speed, while a tile's pairs take 4 MB
+_BLOCK_COLUMNS = 1_000  # enough for BLAS to reach its speed, while a block's pairs take 4 MB
 _MOST_LINKED = 15_000  # SciPy's linkage takes 17 bytes for each pair, which makes 1.8 GiB
 _FEWEST_SHARED_ROWS = 20
 _SCREENING_PAIRS = 128
 _SCREENING_MARGIN = 0.4
 _ROUNDING = 1e-4
 
-Links: TypeAlias = tuple[HostArray, HostArray, HostArray]
+Pairs: TypeAlias = tuple[HostArray, HostArray, HostArray]
 """Pairs of columns, as two arrays of positions, and how strongly each pair is related."""
 
 
@@ -75,12 +75,12 @@ def correlated_groups(X: Any, threshold: float = 0.8) -> dict[str, list[Any]]:
     return _named(sorted(clusters), table.names)
 
 
-def _links(sample: Sample, positions: Sequence[int], lowest: float) -> Iterator[Links]:
-    """Every pair of these columns whose relation is at least `lowest`, as places among them."""
+def _related_pairs(sample: Sample, positions: Sequence[int], threshold: float) -> Iterator[Pairs]:
+    """Every pair of these columns whose relation is at least `threshold`, as places among them."""
     from scipy import sparse
 
     numbers: list[int] = []
-    tiles: list[Any] = []
+    blocks: list[Any] = []
     waiting: list[Any] = []
     categories: dict[int, HostArray] = {}
     stack = sparse.vstack if sample.sparse else np.stack
@@ -98,48 +98,53 @@ def _links(sample: Sample, positions: Sequence[int], lowest: float) -> Iterator[
         ranked -= np.sort(ranked)[counts.sum() // 2]
         numbers.append(place)
         waiting.append(sparse.csr_array(ranked[None]) if sample.sparse else ranked)
-        if len(waiting) == _TILE_COLUMNS:
-            tiles, waiting = [*tiles, stack(waiting)], []
+        if len(waiting) == _BLOCK_COLUMNS:
+            blocks, waiting = [*blocks, stack(waiting)], []
     if waiting:
-        tiles, waiting = [*tiles, stack(waiting)], []
+        blocks, waiting = [*blocks, stack(waiting)], []
 
     places = np.array(numbers, np.intp)
     if categories:
-        yield from _category_links(categories, positions, places, tiles, lowest)
-    tiles = [_Tile(tile) for tile in tiles]
-    # The first tile meets all others first, so that a large related set shows early.
-    for earlier, later in combinations_with_replacement(range(len(tiles)), 2):
-        first, second, strength = _rank_correlations(tiles[earlier], tiles[later], lowest)
-        first, second = first + earlier * _TILE_COLUMNS, second + later * _TILE_COLUMNS
+        yield from _category_pairs(categories, positions, places, blocks, threshold)
+    blocks = [_RankBlock(block) for block in blocks]
+    # The first block meets all others first, so that a large related set shows early.
+    for earlier, later in combinations_with_replacement(range(len(blocks)), 2):
+        first, second, strength = _rank_correlations(blocks[earlier], blocks[later], threshold)
+        first, second = first + earlier * _BLOCK_COLUMNS, second + later * _BLOCK_COLUMNS
         yield places[first], places[second], strength
 
 
-class _Tile:
+class _RankBlock:
     """Takes over ranks shaped (columns, rows), dense or sparse, and sets missing ones to zero."""
 
     def __init__(self, ranked: Any) -> None:
-        self.values, self.gaps = ranked, ranked.astype(bool)
-        stored, gaps = (ranked.data, self.gaps.data) if is_sparse(ranked) else (ranked, self.gaps)
-        stored[np.isnan(stored, out=gaps)] = 0
-        self.n_missing = self.gaps.sum(axis=1).astype(np.float32)
+        self.values, self.missing = ranked, ranked.astype(bool)
+        stored, missing = (
+            (ranked.data, self.missing.data) if is_sparse(ranked) else (ranked, self.missing)
+        )
+        stored[np.isnan(stored, out=missing)] = 0
+        self.n_missing = self.missing.sum(axis=1).astype(np.float32)
         self.sums, self.square_sums = ranked.sum(axis=1), (ranked * ranked).sum(axis=1)
 
 
-def _rank_correlations(x: _Tile, y: _Tile, lowest: float) -> Links:
+def _rank_correlations(x: _RankBlock, y: _RankBlock, threshold: float) -> Pairs:
     n_rows = shared = x.values.shape[1]
     sum_x, sum_y = x.sums[:, None], y.sums
     square_x, square_y = x.square_sums[:, None], y.square_sums
     if x.n_missing.any() or y.n_missing.any():
-        gaps_x, gaps_y = x.gaps.astype(np.float32), y.gaps.astype(np.float32)
-        shared = n_rows - x.n_missing[:, None] - y.n_missing + _products(gaps_x, gaps_y)
-        sum_x, sum_y = sum_x - _products(x.values, gaps_y), sum_y - _products(gaps_x, y.values)
-        square_x = square_x - _products(x.values * x.values, gaps_y)
-        square_y = square_y - _products(gaps_x, y.values * y.values)
+        missing_x, missing_y = x.missing.astype(np.float32), y.missing.astype(np.float32)
+        shared = n_rows - x.n_missing[:, None] - y.n_missing + _products(missing_x, missing_y)
+        sum_x, sum_y = (
+            sum_x - _products(x.values, missing_y),
+            sum_y - _products(missing_x, y.values),
+        )
+        square_x = square_x - _products(x.values * x.values, missing_y)
+        square_y = square_y - _products(missing_x, y.values * y.values)
     with np.errstate(divide="ignore", invalid="ignore"):
         spread_x, spread_y = square_x - sum_x**2 / shared, square_y - sum_y**2 / shared
         strength = np.abs(_products(x.values, y.values) - sum_x / shared * sum_y)
         strength /= np.sqrt(spread_x * spread_y)
-    linked = strength >= lowest
+    linked = strength >= threshold
     if linked.any():
         linked &= shared >= min(_FEWEST_SHARED_ROWS, n_rows // 2 + 1)
         linked &= (spread_x > 1e-5 * x.square_sums[:, None]) & (spread_y > 1e-5 * y.square_sums)
@@ -152,13 +157,13 @@ def _products(first: Any, second: Any) -> Any:
     return products.toarray() if is_sparse(products) else products
 
 
-def _category_links(
+def _category_pairs(
     categories: dict[int, HostArray],
     positions: Sequence[int],
     number_places: HostArray,
-    tiles: list[HostArray],
-    lowest: float,
-) -> Iterator[Links]:
+    blocks: list[HostArray],
+    threshold: float,
+) -> Iterator[Pairs]:
     """Compare pairs of rows that share a category with pairs taken at random.
 
     One minus the ratio of their differences estimates the correlation ratio (squared) for a
@@ -166,7 +171,7 @@ def _category_links(
     """
     places = np.array(list(categories))
     coded = np.stack(list(categories.values()), axis=1)
-    ranked = np.ascontiguousarray(np.vstack(tiles).T) if tiles else None
+    ranked = np.ascontiguousarray(np.vstack(blocks).T) if blocks else None
     identifiers = np.zeros(len(places), bool)
     explained = np.zeros((len(places), len(places)), np.float32)
     for index, (place, codes) in enumerate(categories.items()):
@@ -180,26 +185,26 @@ def _category_links(
             continue
         # The same rows in all three, so that a rare value counts alike on both sides.
         pairs = order[np.stack([starts, starts + 1, np.roll(starts, 1) + 1])]
-        explained[index] = _explained(coded, pairs, _differ, lowest)
+        explained[index] = _root_explained(coded, pairs, _mismatch, threshold)
         if ranked is not None and not identifiers[index]:
-            strength = _explained(ranked, pairs, np.square, lowest)
-            found = np.flatnonzero(strength >= lowest)
+            strength = _root_explained(ranked, pairs, np.square, threshold)
+            found = np.flatnonzero(strength >= threshold)
             yield np.full(len(found), place), number_places[found], strength[found]
 
     # A column of mostly lone values fixes every other in repeated rows: it must be fixed in turn.
     for index, place in enumerate(places):
         both = explained[index], explained[:, index]
         strength = np.where(identifiers[index] | identifiers, np.minimum(*both), np.maximum(*both))
-        found = np.flatnonzero(strength >= lowest)
+        found = np.flatnonzero(strength >= threshold)
         yield np.full(len(found), place), places[found], strength[found]
 
 
-def _differ(differences: HostArray) -> Any:
+def _mismatch(differences: HostArray) -> Any:
     return np.minimum(np.abs(differences), 1)
 
 
-def _explained(
-    values: HostArray, pairs: HostArray, distance: Callable[[HostArray], Any], lowest: float
+def _root_explained(
+    values: HostArray, pairs: HostArray, distance: Callable[[HostArray], Any], threshold: float
 ) -> HostArray:
     """For each column, the root of the share explained; 0 where a first look shows it small."""
 
@@ -211,7 +216,7 @@ def _explained(
             return (near_sum / n_near) / (far_sum / n_far), n_near
 
     rough, n_pairs = unexplained(*values[pairs[:, :_SCREENING_PAIRS]])
-    weak = (rough > 1 - lowest**2 + _SCREENING_MARGIN) & (n_pairs >= _SCREENING_PAIRS / 2)
+    weak = (rough > 1 - threshold**2 + _SCREENING_MARGIN) & (n_pairs >= _SCREENING_PAIRS / 2)
     candidates = np.flatnonzero(~weak)
     share, n_pairs = unexplained(*values.take(candidates, axis=1)[pairs])
     enough = n_pairs >= min(_FEWEST_SHARED_ROWS, len(values) / 3)
@@ -220,14 +225,14 @@ def _explained(
     return strength
 
 
-def _linked_sets(sample: Sample, lowest: float) -> list[list[int]]:
+def _linked_sets(sample: Sample, threshold: float) -> list[list[int]]:
     """The sets that chains of related pairs make. Each batch of pairs is dropped once merged."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
     n_columns = sample.n_columns
     labels = np.arange(n_columns)
-    for first, second, _ in _links(sample, range(n_columns), lowest):
+    for first, second, _ in _related_pairs(sample, range(n_columns), threshold):
         new = labels[first] != labels[second]
         if not new.any():
             continue
@@ -243,7 +248,7 @@ def _linked_sets(sample: Sample, lowest: float) -> list[list[int]]:
     return _by_label(np.arange(n_columns), labels)
 
 
-def _clusters(sample: Sample, members: list[int], lowest: float) -> list[list[int]]:
+def _clusters(sample: Sample, members: list[int], threshold: float) -> list[list[int]]:
     """Complete linkage within a linked set, whose pairs are measured again to save memory."""
     from scipy.cluster.hierarchy import fcluster, linkage
 
@@ -251,14 +256,14 @@ def _clusters(sample: Sample, members: list[int], lowest: float) -> list[list[in
     if size <= 2:
         return [members]
     distances = np.ones(size * (size - 1) // 2)
-    for first, second, strength in _links(sample, members, lowest):
+    for first, second, strength in _related_pairs(sample, members, threshold):
         low, high = np.minimum(first, second), np.maximum(first, second)
         condensed = low * (2 * size - low - 3) // 2 + high - 1
         distances[condensed[low < high]] = 1 - strength[low < high].clip(max=1)
-    if distances.max() <= 1 - lowest:
+    if distances.max() <= 1 - threshold:
         return [members]
     tree = linkage(distances, "complete")
-    return _by_label(np.array(members), fcluster(tree, 1 - lowest, "distance"))
+    return _by_label(np.array(members), fcluster(tree, 1 - threshold, "distance"))
 
 
 def _by_label(positions: HostArray, labels: HostArray) -> list[list[int]]:

@@ -109,7 +109,7 @@ def test_groups_do_not_depend_on_the_tiles(seed, container, monkeypatch):
     X = chain(200, 60)[:, rng.permutation(60)]
     X[:, :20][rng.random((200, 20)) < 0.1] = np.nan
     whole = joined(X)
-    monkeypatch.setattr(correlation, "_TILE_COLUMNS", 7)
+    monkeypatch.setattr(correlation, "_BLOCK_COLUMNS", 7)
     assert joined(container(X)) == whole and len(whole) > 5
 
 
@@ -120,7 +120,7 @@ def test_linked_columns_of_several_types_are_clustered():
 
 
 def test_related_columns_take_the_memory_of_their_condensed_distances(monkeypatch):
-    monkeypatch.setattr(correlation, "_TILE_COLUMNS", 100)
+    monkeypatch.setattr(correlation, "_BLOCK_COLUMNS", 100)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(60, 1)) + 0.4 * rng.normal(size=(60, 1_000))
     groups, peak = peak_bytes(lambda: joined(X))
@@ -128,7 +128,7 @@ def test_related_columns_take_the_memory_of_their_condensed_distances(monkeypatc
 
 
 def test_unrelated_columns_take_no_memory_for_their_pairs(monkeypatch):
-    monkeypatch.setattr(correlation, "_TILE_COLUMNS", 200)
+    monkeypatch.setattr(correlation, "_BLOCK_COLUMNS", 200)
     X = np.random.default_rng(0).normal(size=(100, 2_000))
     groups, peak = peak_bytes(lambda: joined(X))
     assert groups == [] and peak < 3 * X.nbytes
@@ -141,7 +141,7 @@ def test_too_many_linked_columns_are_refused_early_with_ways_out(monkeypatch):
     expected = joined(X, threshold=0.995), joined(X[:, :25])
     tiles = mock.Mock(wraps=correlation._rank_correlations)
     monkeypatch.setattr(correlation, "_rank_correlations", tiles)
-    monkeypatch.setattr(correlation, "_TILE_COLUMNS", 10)
+    monkeypatch.setattr(correlation, "_BLOCK_COLUMNS", 10)
     monkeypatch.setattr(correlation, "_MOST_LINKED", 25)
     with pytest.raises(ValueError, match=r"Raise threshold.*at most 25 columns at a time"):
         correlated_groups(X)
