@@ -9,7 +9,9 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray, is_sparse, to_host
 from gpu_pfi.data.table import Table
 
-_MOST_DIMENSIONS = 16  # so many random directions keep any number of categories apart
+_MOST_DIMENSIONS = 16  # So many random directions keep any number of categories apart.
+
+# These are pandas' names for the kinds of values that have no meaningful order.
 _UNORDERED = {"string", "bytes", "mixed", "mixed-integer", "unknown-array", "complex"}
 
 Scale: TypeAlias = Literal["values", "logs", "scores"]
@@ -28,12 +30,16 @@ class CodedColumn(NamedTuple):
 
 
 class Sample:
-    """A fixed random sample of a table's rows, in random order, read a column at a time."""
+    """A fixed random sample of a table's rows, in random order, read a column at a time.
 
-    def __init__(self, table: Table, most_rows: int) -> None:
+    It takes the rows that fit in `most_bytes`, but stays within `row_limits`, the fewest and the
+    most.
+    """
+
+    def __init__(self, table: Table, most_bytes: int, row_limits: tuple[int, int]) -> None:
         import narwhals as nw
 
-        n_rows = min(table.n_rows, most_rows)
+        n_rows = min(table.n_rows, int(np.clip(most_bytes // max(table.row_bytes, 1), *row_limits)))
         self.rows = np.random.default_rng(0).choice(table.n_rows, n_rows, replace=False)
         self.n_columns = len(table.names)
         self._whole = table
@@ -71,6 +77,7 @@ class Sample:
         return matrix.indices[stored], matrix.data[stored]
 
     def whole_column(self, position: int) -> CodedColumn:
+        """All rows of a column, in the table's order."""
         return self._coded(to_host(self._whole.column(position)), position)
 
     def _coded(self, values: HostArray, position: int) -> CodedColumn:
@@ -80,7 +87,7 @@ class Sample:
         ordered = position not in self._categories
         ordered = ordered and pd.api.types.infer_dtype(values) not in _UNORDERED
         try:
-            if ordered and values.dtype.kind in "iuf":  # NumPy is the quicker on short columns
+            if ordered and values.dtype.kind in "iuf":  # NumPy is quicker on short columns.
                 distinct, codes = np.unique(values, return_inverse=True)
                 distinct, codes[np.isnan(values)] = distinct[~np.isnan(distinct)], -1
             else:
@@ -90,7 +97,7 @@ class Sample:
                 f"Column {self._whole.names[position]!r} of X holds values that cannot be "
                 f"compared ({error}). Turn them into numbers or text."
             ) from error
-        # With one value, being missing is all that a column can tell.
+        # A column with one value varies only in being missing, so that becomes a second value.
         if len(distinct) == 1:
             codes = codes + 1
         return CodedColumn(codes.astype(np.int32), ordered or len(distinct) <= 2, distinct)
@@ -131,15 +138,16 @@ class ScaledColumn:
             few = size <= _MOST_DIMENSIONS
             points = np.eye(size) if few else rng.normal(size=(size, _MOST_DIMENSIONS))
             return standardised(points[codes])
-        shares = ranks(codes).astype(float).clip(max=1 - 1e-9)  # float32 can round the last to 1
+        shares = ranks(codes).astype(float).clip(max=1 - 1e-9)  # Float32 may round up to 1.
         scores = standardised(np.nan_to_num(ndtri(shares))[:, None])
         return np.c_[scores, 2 * (codes < 0)] if codes.min() < 0 else scores
 
     def on(self, scale: Scale) -> HostArray:
-        """Categories always give scores, since their codes follow the order of the rows."""
+        """The column on this scale. Categories always give scores, as their codes mean nothing."""
         return np.asarray(getattr(self, scale if self.ordered else "scores"))
 
     def _levels(self) -> HostArray:
+        """The number that each code stands for, at most 1 in size; or else the code itself."""
         import pandas as pd
 
         if self.ordered and len(self._distinct) > 2:
@@ -150,17 +158,22 @@ class ScaledColumn:
         return np.arange(self.codes.max() + 1.0)
 
     def _by_row(self, levels: HostArray) -> HostArray:
+        """Each row's level, standardised. A missing value gets the mean."""
         mean = levels[self.codes[self.codes >= 0]].mean() if len(levels) else 0
         return standardised(np.append(levels, mean)[self.codes, None])
 
 
 def with_magnitude(scores: HostArray) -> HostArray:
-    """Other columns can fix how far a value is from the middle without fixing its side."""
+    """Add the first score's size, which other columns may predict without predicting its sign."""
     return np.hstack([scores, np.abs(scores[:, :1]) / 2])
 
 
 def join_columns(parts: Iterable[HostArray]) -> HostArray:
-    """Side by side; or, if too many, folded with random weights, which keeps distances."""
+    """Put columns side by side, in at most `_MOST_DIMENSIONS` dimensions.
+
+    Further dimensions are added to those with random weights, which roughly keeps the distances
+    between rows.
+    """
     parts, rng = iter(parts), np.random.default_rng(0)
     first = next(parts)
     for part in parts:
@@ -170,5 +183,6 @@ def join_columns(parts: Iterable[HostArray]) -> HostArray:
 
 
 def standardised(dimensions: HostArray) -> HostArray:
+    """Centre each dimension, and scale all together to a total variance of 1."""
     centred = dimensions - dimensions.mean(axis=0)
     return np.asarray(centred / max(np.sqrt(centred.var(axis=0).sum()), 1e-12))

@@ -1,14 +1,17 @@
-"""Small strata of rows that the other columns predict alike, for conditional shuffles.
+"""Strata for conditional shuffles: small sets of rows that the other columns predict alike.
 
-A sample shows which columns bear on a feature, and which way of ordering the rows by them gives
-neighbours that agree best on it. All rows are put in that order, which is then cut into strata.
-No row's own value helps to place it.
+For each feature:
+1. `Screen` finds the related columns on a sample.
+2. Each candidate key, such as one related column or a regression on them all, orders the sample.
+   The key whose neighbouring rows agree best on the feature is chosen.
+3. All rows are ordered by that key. No row's own value helps to place it.
+4. The order is cut into strata: at clear jumps in the key or the feature, and at regular steps.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from typing import get_args
+from typing import TypeAlias, get_args
 
 import numpy as np
 
@@ -18,11 +21,14 @@ from gpu_pfi.data.table import Table
 from gpu_pfi.shuffles.columns import Scale, ScaledColumn, join_columns, ranks, with_magnitude
 from gpu_pfi.shuffles.screening import Screen, held_out_predictions
 
-_MOST_PAIRS = 100_000_000  # of a feature and a column; so many take minutes to screen
-_CACHED_CELLS = 2**22  # about 100 MB of encoded columns
-_ROWS_AT_ONCE = 2**21  # across threads, each of which holds all rows of some columns
-_STRATUM_ROWS = 4, 32  # fewer make all repeats alike, and more gain nothing
-_SINGLETON = -2  # the key of all categories that only one row holds
+_MOST_PAIRS = 100_000_000  # Screening so many pairs of a feature and a column takes minutes.
+_CACHED_CELLS = 2**22  # So many cells of scaled columns take about 100 MB.
+_ROWS_AT_ONCE = 2**21  # This limits the threads, each of which holds all rows of some columns.
+_STRATUM_ROWS = 4, 32  # Fewer rows make all repeats alike, and more gain nothing.
+_SINGLETON = -2  # All categories that only one row holds share this key, which no code equals.
+
+_Columns: TypeAlias = Callable[[int], ScaledColumn]
+"""Reads the column at a position."""
 
 
 def find_strata(table: Table, groups: Sequence[HostArray], n_jobs: int) -> list[HostArray | None]:
@@ -57,10 +63,11 @@ def find_strata(table: Table, groups: Sequence[HostArray], n_jobs: int) -> list[
 
 
 def _without_duplicate_rows(table: Table) -> tuple[Table, HostArray | slice]:
-    """Copies of a row, as in oversampled data, would predict all of each other's values.
+    """The table without repeated rows, and the index of each original row in it.
 
-    Rows of coarse columns are also equal by chance. They count as copies only if one of the first
-    columns is so fine that it tells nearly all unequal rows apart.
+    Copies of a row, as in oversampled data, would predict all of each other's values. But rows of
+    coarse columns are also equal by chance. So equal rows count as copies only if one of the first
+    100 columns tells nine tenths of the distinct rows apart.
     """
     columns, rows = np.arange(len(table.names)), slice(0, table.n_rows)
     counts = (int(table.codes(at, rows).max()) for at in columns[:100, None])
@@ -71,23 +78,12 @@ def _without_duplicate_rows(table: Table) -> tuple[Table, HostArray | slice]:
     return table, rows
 
 
-def _group_strata(
-    screen: Screen, column: Callable[[int], ScaledColumn], group: HostArray
-) -> HostArray | None:
+def _group_strata(screen: Screen, column: _Columns, group: HostArray) -> HostArray | None:
+    """Each row's stratum for one group. `column` reads all rows, and `screen` only the sample."""
     related = screen.related(group)
     if not related:
         return None
-    target = with_magnitude(join_columns(screen.column(at).scores for at in group))
-    target = np.c_[target, join_columns(screen.column(at).on("values") for at in group) / 2]
-    best, least = 0, np.inf
-    for index, make in enumerate(
-        _candidate_keys(screen.column, group, related, np.arange(len(target)))
-    ):
-        ordered = target[_order(make())]
-        distance = np.mean([np.square(ordered[lag:] - ordered[:-lag]).mean() for lag in (1, 2, 3)])
-        if distance < 0.98 * least:  # an order that is no better is not worth further columns
-            best, least = index, distance
-
+    best, unexplained = _best_key(screen, group, related)
     # Rows start in a random order, or ties in sorted data would give away their values.
     shuffled = np.random.default_rng(0).permutation(len(column(group[0]).codes))
     key = list(_candidate_keys(column, group, related, shuffled))[best]()
@@ -95,14 +91,36 @@ def _group_strata(
     breaks = _key_breaks(key[order], join_columns(column(at).scores for at in group)[order])
     for at in group:
         breaks |= _value_breaks(column(at), order, in_group=len(group) > 1)
-    labels = _stratum_starts(breaks, least / (2 * target.var(axis=0).mean() + 1e-12)).cumsum() - 1
+    labels = _stratum_starts(breaks, unexplained).cumsum() - 1
     return np.asarray(labels.astype(np.min_scalar_type(labels[-1]))[np.argsort(order)])
 
 
+def _best_key(screen: Screen, group: HostArray, related: list[int]) -> tuple[int, float]:
+    """The index of the key that orders the sample best, and the share of variance that it leaves.
+
+    An order is judged by the squared distance between the feature's values in nearby rows. For a
+    random order, that is twice the variance.
+    """
+    column = screen.column
+    scores = with_magnitude(join_columns(column(at).scores for at in group))
+    target = np.c_[scores, join_columns(column(at).on("values") for at in group) / 2]
+    best, least = 0, np.inf
+    for index, make in enumerate(_candidate_keys(column, group, related, np.arange(len(target)))):
+        ordered = target[_order(make())]
+        distance = np.mean([np.square(ordered[lag:] - ordered[:-lag]).mean() for lag in (1, 2, 3)])
+        if distance < 0.98 * least:  # A less simple key must be clearly better.
+            best, least = index, distance
+    return best, least / (2 * target.var(axis=0).mean() + 1e-12)
+
+
 def _candidate_keys(
-    column: Callable[[int], ScaledColumn], group: HostArray, related: list[int], rows: HostArray
+    column: _Columns, group: HostArray, related: list[int], rows: HostArray
 ) -> Iterator[Callable[[], HostArray]]:
-    """Ways to make what rows are ordered by, shaped (rows, dimensions), the simplest first."""
+    """Yield functions that make a key to order the rows by, the simplest first.
+
+    A key has shape (rows, dimensions). It is one related column, a regression on all of them, or
+    the strongest two or three side by side. `rows` is dealt into the regression's folds.
+    """
 
     def one_column(position: int) -> HostArray:
         codes = column(position).codes
@@ -111,7 +129,7 @@ def _candidate_keys(
 
     def regression(scale: Scale) -> HostArray:
         target = join_columns(column(at).on(scale) for at in group)
-        # Only scores show that a value is missing.
+        # Only scores mark missing values, so the other scales fit on the rows that have a value.
         known = sum(column(at).codes[rows] >= (-1 if scale == "scores" else 0) for at in group)
         return held_out_predictions(list(map(column, related)), scale, target, rows[known > 0])
 
@@ -125,6 +143,7 @@ def _candidate_keys(
 
 
 def _order(key: HostArray) -> HostArray:
+    """An order in which rows with near keys are neighbours: sorted, or along a k-d tree."""
     from scipy.spatial import KDTree
 
     if key.shape[1] == 1:
@@ -133,12 +152,13 @@ def _order(key: HostArray) -> HostArray:
 
 
 def _run_lengths(changes: HostArray) -> HostArray:
+    """For each element, the length of its run, given whether each two neighbours differ."""
     runs = np.append(0, changes.cumsum())
     return np.asarray(np.bincount(runs)[runs])
 
 
 def _key_breaks(key: HostArray, scores: HostArray) -> HostArray:
-    """For each two neighbours in the order, whether their keys set them apart."""
+    """For each two neighbours in the order, whether their keys put them in different strata."""
     from scipy.ndimage import binary_dilation, maximum_filter1d
 
     jumps, singleton = (
@@ -146,18 +166,23 @@ def _key_breaks(key: HostArray, scores: HostArray) -> HostArray:
         key[:, 0] == _SINGLETON,
     )
     tied, alike = _run_lengths(jumps > 0) > 1, (jumps == 0) & ~singleton[1:]
+    # Cut between two runs of equal keys, such as two categories.
     breaks = (jumps > 0) & tied[1:] & tied[:-1]
-    if key.shape[1] > 1:  # a path through several dimensions must sometimes leap
+    if key.shape[1] > 1:  # A path through several dimensions must sometimes leap.
         leaps = (jumps > 0) & (jumps == maximum_filter1d(jumps, 5, mode="constant", cval=np.inf))
         breaks |= leaps & ~binary_dilation(breaks) & ~np.roll(leaps, 1)
-    # If repeated categories fix the feature, a singleton one is taken to fix it too.
+    # If the categories that repeat determine the feature, assume that singletons do too.
     elif alike.mean() > 0.25 and np.diff(scores, axis=0)[alike].var() < 0.05 * scores.var():
         breaks |= singleton[1:] | singleton[:-1]
     return np.asarray(breaks)
 
 
 def _value_breaks(column: ScaledColumn, order: HostArray, in_group: bool) -> HostArray:
-    """For each two neighbours, whether the order has told their values apart beyond doubt."""
+    """For each two neighbours in the order, whether a sure jump in the feature parts them.
+
+    Where the order has clearly separated two values, the other columns determine which one a row
+    has, and exchanging them would make rows that cannot occur. Missing values are passed over.
+    """
     from scipy.ndimage import uniform_filter1d
 
     breaks, at = np.zeros(len(order) - 1, bool), np.flatnonzero(column.codes[order] >= 0)
@@ -166,28 +191,35 @@ def _value_breaks(column: ScaledColumn, order: HostArray, in_group: bool) -> Hos
     codes = column.codes[order[at]]
     lengths = _run_lengths(changes := np.diff(codes) != 0)
     tied, gathered = lengths > 1, lengths == np.bincount(codes)[codes]
+    # Cut between two runs of equal values if either run holds every row that has its value.
     found = changes & tied[1:] & tied[:-1] & (gathered[1:] | gathered[:-1])
     if column.ordered:
-        # In a tail that is sorted to within three places, a gap is only the spacing of the rows.
+        # `sure` marks where the order is known to be right. That holds where it sorts the values to
+        # within three ranks, as it may in a sparse tail.
         steps = np.abs(np.diff(ranks(codes)))
         sure = uniform_filter1d(steps * len(at), 7) < 3
-        # One order cannot sort several columns so finely. Unrelated rows have a median of 0.29.
+        # One order cannot sort a group's columns so finely. There, a median step far below that of
+        # unrelated rows, which is 0.29, is evidence enough.
         if in_group and changes.any() and np.median(steps[changes]) < 0.06:
             sure |= steps < 0.2
-        for signed in codes, -codes:  # a gap with every row on its proper side is no chance
+        for signed in codes, -codes:  # A gap with every row on its proper side is not chance,
             below, above = np.maximum.accumulate(signed), np.minimum.accumulate(signed[::-1])[::-1]
             clean = below[:-1] < above[1:]
-            for end in slice(None), slice(None, None, -1):  # unless it parts only a row or two
+            for end in slice(None), slice(None, None, -1):  # unless it parts only a row or two.
                 clean[end][:2] &= clean[end][2:7].any() or tied[end][2]
             sure |= clean
-        # Rows may be left alone here, so only gaps that hold a thousandth of the variance count.
+        # A cut may leave a row with no donor but itself, so only gaps that hold a thousandth of the
+        # variance are cut.
         found |= sure & (np.diff(column.values[order[at], 0]) ** 2 > len(order) / 1000)
     breaks[at[:-1][found]] = breaks[at[1:][found] - 1] = True
     return breaks
 
 
 def _stratum_starts(breaks: HostArray, unexplained: float) -> HostArray:
-    """Whether each place in the order starts a stratum."""
+    """Whether each place in the order starts a stratum: at each break, and at regular steps.
+
+    A regular cut next to a break is dropped, because it would leave a stratum of one row.
+    """
     from scipy.ndimage import binary_dilation
 
     # Strata are small where the prediction is good, and near the ends, where rows lie far apart.

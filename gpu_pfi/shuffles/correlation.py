@@ -11,15 +11,14 @@ from gpu_pfi.backend.arrays import HostArray, is_sparse
 from gpu_pfi.data import as_table
 from gpu_pfi.shuffles.columns import Sample, ranks
 
-_FEWEST_ROWS = 2_000
-_MOST_ROWS = 10_000
 _SAMPLE_BYTES = 16_000_000
-_BLOCK_COLUMNS = 1_000  # enough for BLAS to reach its speed, while a block's pairs take 4 MB
-_MOST_LINKED = 15_000  # SciPy's linkage takes 17 bytes for each pair, which makes 1.8 GiB
-_FEWEST_SHARED_ROWS = 20
-_SCREENING_PAIRS = 128
-_SCREENING_MARGIN = 0.4
-_ROUNDING = 1e-4
+_SAMPLE_ROWS = 2_000, 10_000  # 2,000 rows give a correlation a standard error of about 0.02.
+_BLOCK_COLUMNS = 1_000  # BLAS reaches its speed here, and the pairs of two blocks take 4 MB.
+_MOST_LINKED = 15_000  # SciPy's linkage takes 17 bytes for each pair, which makes 1.8 GiB.
+_FEWEST_SHARED_ROWS = 20  # On fewer rows, unrelated columns too often agree by chance.
+_SCREENING_PAIRS = 128  # A first look at so many pairs of rows rules out most columns.
+_SCREENING_MARGIN = 0.4  # The first look is noisy, so it must miss the threshold by this much.
+_ROUNDING = 1e-4  # In float32, an exact copy's correlation may fall this far short of 1.
 
 Pairs: TypeAlias = tuple[HostArray, HostArray, HostArray]
 """Pairs of columns, as two arrays of positions, and how strongly each pair is related."""
@@ -28,55 +27,75 @@ Pairs: TypeAlias = tuple[HostArray, HostArray, HostArray]
 def correlated_groups(X: Any, threshold: float = 0.8) -> dict[str, list[Any]]:
     """Group the columns that carry the same information, for `features=`.
 
-    A model can lean on either of two related columns, and shuffling only one makes rows that
-    could never occur. Shuffling them together avoids both faults.
+    A model may split its reliance between two related columns, and shuffling only one makes rows
+    that could never occur. Shuffling them together avoids both faults.
 
-    Numbers and dates are compared by the size of Spearman's rank correlation. A category or text
-    column is compared by the root of the share of the other column's variation that it explains,
-    corrected for chance. Each pair is judged on the rows where both have a value. Groups come from
-    complete-linkage clustering, so every pair in a group reaches the threshold. Large data is
-    judged on a fixed sample of 2,000 to 10,000 rows.
+    The strength of a pair runs from 0 to 1. For numbers and dates it is the absolute value of
+    Spearman's rank correlation. For a category or text column it is the square root of the share
+    of the other column's variation that it explains, corrected for chance. Categories that are
+    coded as plain numbers count as numbers. Each pair is judged on the rows where both have a
+    value. Groups come from complete-linkage clustering, so every pair in a group reaches the
+    threshold. Large data is judged on a fixed sample of 2,000 to 10,000 rows, so the same X always
+    gives the same groups.
 
     Parameters
     ----------
     X : array, sparse matrix or data frame of shape (n_rows, n_features)
-        Anything that `permutation_importance` takes.
-    threshold : float, above 0 and at most 1
-        The weakest relation allowed within a group.
+        The features, in any container that `permutation_importance` takes. Leave out the target.
+    threshold : float, default 0.8
+        The weakest strength allowed within a group, above 0 and at most 1. A lower threshold gives
+        larger groups.
 
     Returns
     -------
     dict
         Lists of column names (or positions), with every column in exactly one, in the order of X.
-        A key is the names of its columns joined by " + ".
+        A key is the names of its columns joined by " + ". A column that is related to no other is a
+        group by itself.
 
     Raises
     ------
     ValueError
-        If chains of related pairs link more than 15,000 columns into one set.
+        If `threshold` is out of range, or if chains of related pairs link more than 15,000 columns
+        into one set.
+    TypeError
+        If a column holds values that cannot be compared, such as lists.
 
     Examples
     --------
-    >>> import numpy as np, pandas as pd
+    >>> import gpu_pfi, numpy as np, pandas as pd
     >>> height, age = np.random.default_rng(0).uniform(1, 2, size=(2, 200))
     >>> X = pd.DataFrame({"height": height, "age": age, "weight": 20 * height**2})
-    >>> correlated_groups(X)
+    >>> groups = gpu_pfi.correlated_groups(X)
+    >>> groups
     {'height + weight': ['height', 'weight'], 'age': ['age']}
+
+    Each group is then shuffled as one feature:
+
+    >>> from sklearn.linear_model import LinearRegression
+    >>> y = X["weight"] + X["age"]
+    >>> model = LinearRegression().fit(X, y)
+    >>> result = gpu_pfi.permutation_importance(model, X, y, features=groups)
+    >>> list(result.features)
+    ['height + weight', 'age']
     """
     if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 < threshold <= 1:
         raise ValueError(f"threshold must be a number above 0 and at most 1, got {threshold!r}.")
     table = as_table(X)
-    n_rows = min(max(_SAMPLE_BYTES // max(table.row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS)
     lowest = max(float(threshold) - _ROUNDING, float(threshold) / 2)
-    sample = Sample(table, n_rows)
-    # Complete linkage never joins across a weak pair, so linked sets are clustered apart.
+    sample = Sample(table, _SAMPLE_BYTES, _SAMPLE_ROWS)
+    # Complete linkage never joins across a weak pair, so each linked set is clustered by itself.
     linked = _linked_sets(sample, lowest)
     clusters = [cluster for members in linked for cluster in _clusters(sample, members, lowest)]
     return _named(sorted(clusters), table.names)
 
 
 def _related_pairs(sample: Sample, positions: Sequence[int], threshold: float) -> Iterator[Pairs]:
-    """Every pair of these columns whose relation is at least `threshold`, as places among them."""
+    """Yield batches of the pairs of these columns whose strength is at least `threshold`.
+
+    Columns are given as indices into `positions`. Ranks are compared in blocks of columns, so that
+    no matrix of all pairs is ever held.
+    """
     from scipy import sparse
 
     numbers: list[int] = []
@@ -87,14 +106,14 @@ def _related_pairs(sample: Sample, positions: Sequence[int], threshold: float) -
     for place, position in enumerate(positions):
         codes, ordered, _ = sample.column(position)
         counts = np.bincount(codes + 1, minlength=2)[1:]
-        # A value or two apart from the rest would agree with other columns by chance.
+        # Skip nearly constant columns: one or two odd rows would match other columns by chance.
         if counts.sum() - counts.max() < (3 if len(codes) >= _FEWEST_SHARED_ROWS else 1):
             continue
         if not ordered:
             categories[place] = np.where(codes < 0, np.nan, codes).astype(np.float32)
             continue
         ranked = ranks(codes)
-        # Zero stays zero in sparse data, and sums of squares lose little to cancellation.
+        # Centring on the median keeps sparse data sparse, and sums of squares accurate.
         ranked -= np.sort(ranked)[counts.sum() // 2]
         numbers.append(place)
         waiting.append(sparse.csr_array(ranked[None]) if sample.sparse else ranked)
@@ -115,7 +134,7 @@ def _related_pairs(sample: Sample, positions: Sequence[int], threshold: float) -
 
 
 class _RankBlock:
-    """Takes over ranks shaped (columns, rows), dense or sparse, and sets missing ones to zero."""
+    """Ranks shaped (columns, rows), dense or sparse. Missing ones are set to zero in place."""
 
     def __init__(self, ranked: Any) -> None:
         self.values, self.missing = ranked, ranked.astype(bool)
@@ -128,6 +147,11 @@ class _RankBlock:
 
 
 def _rank_correlations(x: _RankBlock, y: _RankBlock, threshold: float) -> Pairs:
+    """The pairs of two blocks' columns whose absolute correlation is at least `threshold`.
+
+    Each pair counts only the rows where both have a value. So the sums over all rows are reduced by
+    those over the rows where the other column is missing.
+    """
     n_rows = shared = x.values.shape[1]
     sum_x, sum_y = x.sums[:, None], y.sums
     square_x, square_y = x.square_sums[:, None], y.square_sums
@@ -147,6 +171,7 @@ def _rank_correlations(x: _RankBlock, y: _RankBlock, threshold: float) -> Pairs:
     linked = strength >= threshold
     if linked.any():
         linked &= shared >= min(_FEWEST_SHARED_ROWS, n_rows // 2 + 1)
+        # A column that is constant on the shared rows has only rounding errors for a spread.
         linked &= (spread_x > 1e-5 * x.square_sums[:, None]) & (spread_y > 1e-5 * y.square_sums)
     first, second = np.divmod(np.flatnonzero(linked), linked.shape[1])
     return first, second, strength[first, second]
@@ -183,7 +208,8 @@ def _category_pairs(
         identifiers[index] = len(starts) < n_present / 3
         if len(starts) < min(_FEWEST_SHARED_ROWS, len(codes) / 3):
             continue
-        # The same rows in all three, so that a rare value counts alike on both sides.
+        # Each row is paired with one of its category and with a random one. The same rows serve
+        # as both partners, so that a rare value counts alike on both sides.
         pairs = order[np.stack([starts, starts + 1, np.roll(starts, 1) + 1])]
         explained[index] = _root_explained(coded, pairs, _mismatch, threshold)
         if ranked is not None and not identifiers[index]:
@@ -191,7 +217,8 @@ def _category_pairs(
             found = np.flatnonzero(strength >= threshold)
             yield np.full(len(found), place), number_places[found], strength[found]
 
-    # A column of mostly lone values fixes every other in repeated rows: it must be fixed in turn.
+    # Where rows repeat, a column of mostly unique values, such as an ID, explains every other.
+    # So it counts as related only if it is explained in turn.
     for index, place in enumerate(places):
         both = explained[index], explained[:, index]
         strength = np.where(identifiers[index] | identifiers, np.minimum(*both), np.maximum(*both))
@@ -206,7 +233,11 @@ def _mismatch(differences: HostArray) -> Any:
 def _root_explained(
     values: HostArray, pairs: HostArray, distance: Callable[[HostArray], Any], threshold: float
 ) -> HostArray:
-    """For each column, the root of the share explained; 0 where a first look shows it small."""
+    """For each column of `values`, the square root of the share that a category explains.
+
+    `pairs` has shape (3, pairs): a row, a row of the same category, and a random row. Columns that
+    the first few pairs show to be weak get 0.
+    """
 
     def unexplained(own: HostArray, alike: HostArray, unlike: HostArray) -> tuple[Any, Any]:
         near, far = distance(own - alike), distance(own - unlike)
@@ -226,7 +257,7 @@ def _root_explained(
 
 
 def _linked_sets(sample: Sample, threshold: float) -> list[list[int]]:
-    """The sets that chains of related pairs make. Each batch of pairs is dropped once merged."""
+    """The sets of columns that chains of related pairs connect."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
@@ -249,7 +280,7 @@ def _linked_sets(sample: Sample, threshold: float) -> list[list[int]]:
 
 
 def _clusters(sample: Sample, members: list[int], threshold: float) -> list[list[int]]:
-    """Complete linkage within a linked set, whose pairs are measured again to save memory."""
+    """Split a linked set by complete linkage. Its pairs are measured again, to save memory."""
     from scipy.cluster.hierarchy import fcluster, linkage
 
     size = len(members)

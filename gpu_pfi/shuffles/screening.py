@@ -1,4 +1,4 @@
-"""Which other columns bear on a feature, judged on a sample."""
+"""Which other columns help to predict a feature, judged on a sample of the rows."""
 
 from functools import lru_cache
 
@@ -17,27 +17,32 @@ from gpu_pfi.shuffles.columns import (
     with_magnitude,
 )
 
-_SAMPLE_BYTES, _SAMPLE_ROWS = 2**26, (500, 20_000)  # the rows' places fit in int16
-_MOST_INVERTED = 2_000  # the columns whose correlation matrix can be inverted in seconds
-_MOST_BINS, _BIN_ROWS = 16, 8  # enough to follow a few waves
-_MOST_RELATED = 48  # enough for the other columns of most one-hot sets
+_SAMPLE_BYTES = 2**26
+_SAMPLE_ROWS = 500, 20_000  # A row's position in the sample must fit in int16.
+_MOST_INVERTED = 2_000  # The correlation matrix of so many columns is inverted in seconds.
+_MOST_BINS, _BIN_ROWS = 16, 8  # So many bins can follow a dependence that turns several times.
+_MOST_RELATED = 48  # This covers the other columns of most one-hot sets.
 _FOLDS = 5
-_LEAST_Z = 4.5  # chance seldom takes one of a hundred columns so far
-_LEAST_PARTIAL = 0.05  # a weaker column explains under 0.25% of what the others leave
+_LEAST_Z = 4.5  # Chance seldom gives such a z-score to one of a hundred columns.
+_LEAST_PARTIAL = 0.05  # A weaker column explains under 0.25% of what the others leave.
 
 
 class Screen:
-    """What all features share: a sample, its columns' bins and their partial correlations."""
+    """Finds the columns that are related to a feature. It holds what all features share.
+
+    It has two tests. An analysis of variance over a column's bins sees dependence of any shape on
+    that one column. Partial correlations see columns that matter only together, as in a sum.
+    """
 
     def __init__(self, table: Table) -> None:
         from scipy.sparse import csr_array
 
-        most_rows = np.clip(_SAMPLE_BYTES // table.row_bytes, *_SAMPLE_ROWS)
-        self.sample = sample = Sample(table, most_rows)
+        self.sample = sample = Sample(table, _SAMPLE_BYTES, _SAMPLE_ROWS)
         self.column = lru_cache(128)(lambda position: ScaledColumn(sample.column(position)))
         n_rows, n_columns = len(sample.rows), sample.n_columns
 
-        # A column's zeros follow from its other bins. Without them, sparse data stays sparse.
+        # `_bins` has a row for each bin of each column, which marks the bin's members. Zeros are
+        # left out, so that sparse data stays sparse. Their sum follows from the other bins' sums.
         rows, sizes = zip(*(_bins(*sample.nonzero(at)) for at in range(n_columns)), strict=True)
         self._bin_columns = owners = np.repeat(np.arange(n_columns), list(map(len, sizes)))
         self._bin_sizes, members = np.concatenate(sizes), np.concatenate(rows, dtype=np.int32)
@@ -57,7 +62,7 @@ class Screen:
             self._partial_correlations = np.abs(inverse * scale * scale[:, None])
 
     def related(self, group: HostArray) -> list[int]:
-        """The columns that bear on a group alone, strongest first, then those that do in sums."""
+        """The columns that predict a group singly, strongest first, then those that do jointly."""
         found = self._marginally_related(
             join_columns(self.column(at).scores for at in group), [*group]
         )
@@ -76,7 +81,7 @@ class Screen:
             more = _strongest(strength, max(_LEAST_Z / freedom**0.5, _LEAST_PARTIAL), _MOST_RELATED)
             # Two outliers that share a row make a correlation, but predict no other row.
             return found + more if found or (more and residuals(more).var() < values.var()) else []
-        # With too many columns for that, each round looks for what those found leave unexplained.
+        # There are too many columns to invert, so each round screens the last round's residuals.
         more = found
         while more and len(found) < _MOST_RELATED:
             more = self._marginally_related(residuals(found), [*group, *found])
@@ -84,11 +89,13 @@ class Screen:
         return found
 
     def _marginally_related(self, target: HostArray, excluded: list[int]) -> list[int]:
-        """An analysis of variance over every column's bins, which sees dependence of any shape."""
+        """The columns whose bins differ significantly in their mean target, strongest first."""
         target = standardised(with_magnitude(target)).astype(np.float32)
+        # Correlated dimensions count as fewer than they are.
         n_dimensions = 1 / max(np.square(target.T @ target / len(target)).sum(), 1e-6)
 
         def z_scores(target: HostArray) -> HostArray:
+            """For each column, how far the sum of squares between its bins exceeds chance."""
             between = -self._degrees_of_freedom.astype(float)
             for sums in (self._bins @ target).T:
                 between += np.bincount(self._bin_columns, sums**2 / self._bin_sizes, len(between))
@@ -100,7 +107,8 @@ class Screen:
 
         if (seen := z_scores(target)).max() <= _LEAST_Z:
             return []
-        # Rare values meet by chance more often than a normal law says, so chance is measured.
+        # Rare values coincide more often than a normal distribution says, so a column must also
+        # beat, by a margin, the best z-score of a few shuffled targets.
         rng = np.random.default_rng(0)
         chance = max(z_scores(rng.permutation(target)).max() for _ in range(4))
         return _strongest(seen, max(_LEAST_Z, 1.3 * chance), _MOST_RELATED // 4)
@@ -109,9 +117,10 @@ class Screen:
 def held_out_predictions(
     columns: list[ScaledColumn], scale: Scale, target: HostArray, rows: HostArray
 ) -> HostArray:
-    """Least squares on `rows`, each fold of which is predicted by the others.
+    """Predict `target` by least squares, each fold of `rows` from the other folds.
 
-    Columns enter on this scale, and as scores, which serve categories and monotone transforms.
+    Rows outside `rows` get the folds' mean weights. Columns enter on this scale and also as scores,
+    which serve categories and monotone transforms.
     """
     parts = [column.scores for column in columns]
     parts += [column.on(scale) for column in columns if column.ordered and scale != "scores"]
@@ -119,6 +128,7 @@ def held_out_predictions(
     folds = [rows[fold::_FOLDS] for fold in range(_FOLDS)]
     squares = np.array([(part := design[fold]).T @ part for fold in folds])
     products = np.array([design[fold].T @ target[fold] for fold in folds])
+    # A tiny ridge keeps collinear columns solvable.
     ridge = 1e-8 * len(design) * np.eye(design.shape[1])
     weights = np.linalg.solve(squares.sum(0) - squares + ridge, products.sum(0) - products)
     predictions = design @ weights.mean(axis=0)
@@ -128,7 +138,10 @@ def held_out_predictions(
 
 
 def _bins(rows: HostArray, column: CodedColumn) -> tuple[HostArray, HostArray]:
-    """These rows, bin after bin, and the bins' sizes. A lone row can show no agreement."""
+    """These rows, sorted by bin, and the bins' sizes. Numbers are binned by quantile.
+
+    Bins of one row are left out, since they cannot show that rows agree.
+    """
     bins = column.codes + 1
     if column.ordered:
         n_bins = min(len(rows) // _BIN_ROWS, _MOST_BINS)
