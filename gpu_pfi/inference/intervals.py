@@ -13,9 +13,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.inference.row_effects import Influence, Moments
-from gpu_pfi.metrics.base import Scorer
-from gpu_pfi.metrics.losses import Accuracy, Brier
-from gpu_pfi.metrics.ranking import RocAuc
+from gpu_pfi.metrics.base import RowLosses, Scorer
 
 FEWEST_ROWS = 8
 """On normal data, 95% intervals cover 90% from ten rows and 80% from five."""
@@ -27,14 +25,14 @@ SKEWNESS_FACTOR = 1.3
 """The samples whose estimate falls short lack the tail, and so understate the skewness too."""
 
 USUAL_KURTOSIS = 9
-"""That of a product of two normal variables, such as a feature and an error."""
+"""The kurtosis of a product of two normal variables, such as a feature and an error."""
 
 HALL_PEAK = 9 / 8
 """Hall's quantile is furthest out where skewness times t is this, and comes back beyond it."""
 
 MISSED_ROWS = np.array([1, 5 / 3])
-"""Below and above the estimate, as multiples of the rule of three. Losses have a floor and no
-ceiling, so the rows that a sample misses more often raise an importance."""
+"""The room for missed rows below and above the estimate, as multiples of the rule of three.
+Losses have a floor and no ceiling, so missed rows more often raise an importance."""
 
 
 class Intervals(NamedTuple):
@@ -45,33 +43,24 @@ class Intervals(NamedTuple):
     """The same for shuffled loss over baseline loss, if there is a baseline loss."""
 
     reasons: dict[int, str]
-    """Why, for each feature whose interval is withheld."""
+    """The reason for each feature whose interval is withheld."""
 
 
 class SampleSize(NamedTuple):
     """Effective numbers of rows (Kish's): as many of equal weight would give as good a mean."""
 
+    n_rows: int
+    """The number of rows, whatever their weights."""
+
     rows: float
+    """The effective number under the weights."""
 
     heavy_rows: float
-    """The same under the squared weights, which are the rows' parts in a variance."""
+    """The effective number under the squared weights, which are the rows' parts in a variance."""
 
     rare_rows: float
-    """Of the positive class or of the rest, whichever is fewer. With no positive class, of all
-    classes but the commonest. With no classes, `rows`."""
-
-
-class _Bound(NamedTuple):
-    """What a bounded loss guarantees, whatever the sample shows."""
-
-    importance: float
-    """The largest size of an importance."""
-
-    row: float
-    """The most that one more row, as receiver and donor, would move it."""
-
-    always: bool
-    """Whether any row can have that effect, however weak the feature: a label flips whole."""
+    """The effective number in the positive class or in the rest, whichever is smaller. With no
+    positive class it is that of all classes but the commonest, and with no classes it is `rows`."""
 
 
 def confidence_intervals(
@@ -81,21 +70,23 @@ def confidence_intervals(
     loss: float,
     confidence: float,
 ) -> Intervals:
-    """`influences` lacks the features that cannot change a prediction, whose interval is [0, 0].
+    """Return each feature's interval, or the reason why the rows bear none.
 
+    `influences` lacks the features that cannot change a prediction, whose interval is [0, 0].
     `loss` is the baseline's distance from the metric's best value.
     """
+    assert isinstance(scorer, RowLosses)
     difference, ratio = np.zeros((len(importances), 2)), np.ones((len(importances), 2))
     size, reasons = sample_size(scorer), {}
     run = list(influences)
     if reason := _too_few_rows(scorer, size):
         reasons = dict.fromkeys(run, reason)
     elif run:
-        with np.errstate(invalid="ignore", over="ignore"):  # what is not finite is withheld
+        with np.errstate(invalid="ignore", over="ignore"):  # What is not finite is withheld.
             difference[run], ratio[run] = _bounds(
                 scorer, size, importances[run], list(influences.values()), loss, confidence
             )
-        bounded = _loss_bound(scorer, size) is not None
+        bounded = scorer.largest_loss is not None
         for feature, influence in influences.items():
             if reason := _no_evidence(influence, bounded, *difference[feature].tolist()):
                 reasons[feature] = reason
@@ -113,7 +104,7 @@ def sample_size(scorer: Scorer) -> SampleSize:
         sums = np.array([float(each.sum()) for each in (weights, squares, squares * squares)])
         rows, heavy_rows = _effective(sums[:-1], sums[1:]).tolist()
     if not targets.classes or targets.n_targets > 1:
-        return SampleSize(rows, heavy_rows, rows)
+        return SampleSize(targets.n_rows, rows, heavy_rows, rows)
 
     n_classes = len(targets.class_weights)
     by_class = np.array(
@@ -124,7 +115,7 @@ def sample_size(scorer: Scorer) -> SampleSize:
     chosen = int(counts.argmax()) if scorer.positive is None else scorer.positive
     rest = float(_effective(*np.delete(by_class, chosen, axis=1).sum(axis=1)))
     rare_rows = rest if scorer.positive is None else min(rest, float(counts[chosen]))
-    return SampleSize(rows, heavy_rows, rare_rows)
+    return SampleSize(targets.n_rows, rows, heavy_rows, rare_rows)
 
 
 def _effective(sums: HostArray, sums_of_squares: HostArray) -> HostArray:
@@ -132,32 +123,38 @@ def _effective(sums: HostArray, sums_of_squares: HostArray) -> HostArray:
 
 
 def _bounds(
-    scorer: Scorer,
+    losses: RowLosses,
     size: SampleSize,
     importances: HostArray,
     influences: list[Influence],
     loss: float,
     confidence: float,
 ) -> tuple[HostArray, HostArray]:
-    """(features, 2) for the differences and for the ratios."""
+    """Return the intervals of the differences and of the ratios, each (features, 2).
+
+    An interval reaches a multiple of the standard error from the estimate, but at least as far as
+    a few missed rows could move it. A bounded loss then limits it.
+    """
     of_differences, of_ratios, falls, rises, n_changed = zip(*influences, strict=True)
-    bound = _loss_bound(scorer, size)
     # A kind of row that is absent from a sample may be this common, in rows: 3 at 95%.
     missed = -math.log1p(-confidence)
     # Rows that all have the same effect have no spread, yet one with none may have been missed.
     one_row = np.maximum(np.column_stack([falls, rises]), abs(importances)[:, None] / size.rows)
     least = missed * MISSED_ROWS * one_row
-    if bound:
-        unknown = bound.always | (np.array(n_changed) < FEWEST_CHANGED)
-        least[unknown] = np.maximum(least[unknown], missed * bound.row)
+    if losses.largest_loss is not None:
+        # One more row moves the importance once as a receiver and once as a donor.
+        receivers = size.rare_rows if losses.pairwise else size.rows
+        largest_effect = losses.largest_loss * (1 / receivers + 1 / size.rows)
+        unknown = losses.zero_one | (np.array(n_changed) < FEWEST_CHANGED)
+        least[unknown] = np.maximum(least[unknown], missed * largest_effect)
 
-    # AUC is a mean over each class's rows, so the rarer class is its sample.
-    n_rows = min(size.rows, size.rare_rows) if isinstance(scorer, RocAuc) else size.rows
+    # Every pair holds a row of the rarer class, so those rows are a pairwise metric's sample.
+    n_rows = min(size.rows, size.rare_rows) if losses.pairwise else size.rows
     # The squared errors have the correction n / (n - 1) of all rows, and need that of these.
-    correction = math.sqrt(n_rows / (n_rows - 1) * (1 - 1 / scorer.targets.n_rows))
+    correction = math.sqrt(n_rows / (n_rows - 1) * (1 - 1 / size.n_rows))
     # The spread among a few rows may be small by chance, and then the kurtosis does not show them.
     few = min(size.heavy_rows + 1, size.rows - 1)
-    if not (bound and bound.always):
+    if not losses.zero_one:
         few = min(few, max(size.rare_rows - 1, 1))
 
     def ends(moments: tuple[Moments, ...]) -> HostArray:
@@ -167,8 +164,8 @@ def _bounds(
         return np.asarray(importances[:, None] + reach * [-1, 1])
 
     difference = ends(of_differences)
-    if bound:
-        limit = np.maximum(bound.importance, abs(importances))[:, None]
+    if losses.largest_loss is not None:
+        limit = np.maximum(losses.largest_loss, abs(importances))[:, None]
         difference = difference.clip(-limit, limit)
     ratio = np.maximum(1 + ends(of_ratios) / (loss if loss > 0 else 1), 0)
     # A ratio is above 1 just when the difference is above 0, so the two ends must agree on that.
@@ -188,37 +185,26 @@ def _quantiles(
     hidden = np.sqrt(np.maximum(2 / freedom - (USUAL_KURTOSIS - 1) / n_rows, 0))
     towards = np.column_stack([-skewness, np.maximum(skewness, hidden)])
     product = np.minimum(np.where(towards > 0, SKEWNESS_FACTOR, 1) * towards * t, HALL_PEAK)
-    # The inverse of Hall's cubic, 3 (1 - root) / skewness, in a form that holds at 0 too.
+    # This is the inverse of Hall's cubic, 3 (1 - root) / skewness, in a form that holds at 0 too.
     root = np.cbrt(1 - product)
     return np.asarray(np.maximum(3 * t / (1 + root + root * root), stdtrit(few, level)))
 
 
-def _loss_bound(scorer: Scorer, size: SampleSize) -> _Bound | None:
-    if isinstance(scorer, RocAuc):
-        return _Bound(1.0, 1 / size.rare_rows + 1 / size.rows, always=False)
-    if isinstance(scorer, Accuracy):
-        return _Bound(1.0, 2 / size.rows, always=True)
-    if isinstance(scorer, Brier):
-        largest = 2.0 if scorer.positive is None else 1.0
-        return _Bound(largest, 2 * largest / size.rows, always=False)
-    return None
-
-
-def _too_few_rows(scorer: Scorer, size: SampleSize) -> str | None:
-    """Why this sample bears no interval for any feature."""
-    if scorer.targets.n_rows < FEWEST_ROWS:
+def _too_few_rows(losses: RowLosses, size: SampleSize) -> str | None:
+    """Return the reason why this sample bears no interval for any feature, or None."""
+    if size.n_rows < FEWEST_ROWS:
         return f"An interval needs {FEWEST_ROWS} rows or more. Pass more rows."
     if round(size.rows) < FEWEST_ROWS:
         return (
             f"Under sample_weight the rows count as {size.rows:.2g} of equal weight, and an "
             f"interval needs {FEWEST_ROWS}. Pass more rows of great weight."
         )
-    if isinstance(scorer, RocAuc) and round(size.rare_rows) < 2:
+    if losses.pairwise and round(size.rare_rows) < 2:
         return (
             "The rarer class counts as one row, and an interval for AUC needs two or more. Pass "
             "more rows of that class."
         )
-    if not size.rare_rows and not isinstance(scorer, Accuracy):
+    if not size.rare_rows and not losses.zero_one:
         return (
             "A class has no rows, so the sample does not show what a shuffle does to them. Pass "
             "rows of that class."
@@ -227,7 +213,7 @@ def _too_few_rows(scorer: Scorer, size: SampleSize) -> str | None:
 
 
 def _no_evidence(influence: Influence, bounded: bool, lower: float, upper: float) -> str | None:
-    """Why this feature has no interval."""
+    """Return the reason why this feature has no interval, or None."""
     if not math.isfinite(upper - lower):
         return "Its changes in loss are too large or too small to square. Rescale y or the weights."
     if not bounded and not influence.n_changed:

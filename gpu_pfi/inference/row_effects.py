@@ -28,8 +28,10 @@ class RowEffects(NamedTuple):
     """One feature's mean changes in loss, for each row."""
 
     received: Array
+    """The change in the row's own loss when it receives a donor's value."""
+
     donated: Array
-    """The weighted changes of the rows that it gave to."""
+    """The weighted changes of the rows that received its value."""
 
     donated_centre: Array | float
     """The weighted `centre` of those same rows."""
@@ -42,7 +44,7 @@ class RowTally:
     """Adds up the `RowEffects` of some features, tile by tile."""
 
     BYTES_PER_ROW = 16
-    """For each feature."""
+    """Each feature keeps a float64 of `received` and one of `donated`."""
 
     def __init__(self, targets: Targets, features: HostArray) -> None:
         xp, shape = targets.device.xp, (max(len(features), 1), targets.n_rows)
@@ -51,12 +53,12 @@ class RowTally:
         self._targets, self._features = targets, features
         self._lock = threading.Lock()
         self.scale = 1.0
-        """That of the distances added."""
+        """The `scale` of the distances that were added."""
 
     def add(
         self, losses: Distances, variants: Variants, rows: slice, sources: HostArray, donors: Array
     ) -> None:
-        """A row's baseline must have been added before, or be the first of these variants."""
+        """Add a tile. Its rows' baseline must have been added, or be the first variant."""
         device, values = self._targets.device, self._targets.device.put(losses.values)
         slots = np.searchsorted(self._features, variants.feature).astype(np.int32)
         slots[variants.feature == BASELINE] = BASELINE
@@ -66,7 +68,7 @@ class RowTally:
             *map(device.put, (slots, variants.share, sources)),
         )
         scratch = device.xp.empty(values.shape[2])
-        with self._lock:  # tiles share donors
+        with self._lock:  # Tiles of different rows add to the same donors.
             self.scale = losses.scale
             device.run_threads(sum_rows, values.shape[2], *arguments, donors, self.sums, scratch)
 
@@ -97,21 +99,23 @@ class Moments(NamedTuple):
     skewness: float
 
     degrees_of_freedom: float
-    """Of the squared error: 2n / (kurtosis - 1), which is few when a few rows carry it."""
+    """The squared error has 2n / (kurtosis - 1), which is small when a few rows carry it."""
 
 
 class Influence(NamedTuple):
     """What the rows say about one feature, in the metric's units."""
 
     difference: Moments
+    """The moments of the importance."""
 
     ratio: Moments
-    """Of the importance over the baseline loss, times that loss."""
+    """The moments of the importance over the baseline loss, times that loss."""
 
     largest_fall: float
     """The most that one row takes from the importance as a receiver, plus the most as a donor."""
 
     largest_rise: float
+    """The same for what one row adds."""
 
     n_changed: int
     """How many rows' losses changed."""
@@ -135,13 +139,19 @@ class RowInfluences:
         self._on_loss *= 1 / unit if unit > 0 else 0.0
 
     def summarise(self, effects: RowEffects, importance: float, n_repeats: int) -> Influence:
+        """Estimate how one feature's importance would vary over other samples of rows.
+
+        A row's influence is its effect as a receiver plus its effect as a donor, each less its
+        expected value and times the metric's slope. The variance is the influences' sum of
+        squares, less the noise of the shuffles that it counts twice.
+        """
         losses, targets, n_rows = self._losses, self._targets, self._targets.n_rows
         received = self._weighted(effects.received)
         change = losses.mean_change(float(received.sum()) / targets.total_weight)
         slope, own = losses.slopes(self._baseline, change)
         n_changed = int(targets.device.xp.count_nonzero(abs(received) > self._rounding))
 
-        # Each role's part in a row's influence, times the total weight. Their means are 0.
+        # `receiving` and `giving` are the two parts of each influence, times the total weight.
         receiving = received - change * self._centre
         noise = floor = 0.0
         if effects.squares is not None:
@@ -158,7 +168,7 @@ class RowInfluences:
         fall = -float(receiving.min()) - float(giving.min())
         rise = float(receiving.max()) + float(giving.max())
         if 0 < rise < SMALLEST:
-            rise = math.nan
+            rise = math.nan  # This withholds the interval.
 
         def moments(influences: Array) -> Moments:
             squares = influences * influences
@@ -167,11 +177,12 @@ class RowInfluences:
             error = math.sqrt(variance) / targets.total_weight
             if not SMALLEST**2 < second < math.inf:
                 return Moments(error, 0.0, math.inf)
-            squares *= 1 / second  # so that fourth powers neither overflow nor vanish
+            squares *= 1 / second  # Fourth powers then neither overflow nor vanish.
             skewness = _dot(squares, influences) / math.sqrt(second)
             excess = _dot(squares, squares) - 1 / n_rows
             return Moments(error, skewness, 2 / excess if excess > 0 else math.inf)
 
+        # The sums are made in place, since each array is as long as the data.
         giving += receiving
         del receiving
         difference = moments(giving)

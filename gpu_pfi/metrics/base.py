@@ -12,15 +12,18 @@ from gpu_pfi.models import Output
 
 @dataclass(frozen=True)
 class Definition:
-    """A metric, before it has met any data."""
+    """What a metric declares about itself. `build` binds it to targets, as a `Scorer`."""
 
     name: str
     build: Callable[["Definition", Targets, Output], "Scorer"]
     outputs: tuple[Output, ...]
-    """What it can score, best first."""
+    """The outputs of a model that it can score, the preferred one first."""
 
     greater_is_better: bool
+
     best: float | None
+    """Its value for perfect predictions, if that is known."""
+
     task: Literal["regression", "classification"] | None = None
     """None suits both."""
 
@@ -28,13 +31,22 @@ class Definition:
     """Declares that its sums are each target's weighted sum of this loss, so that an engine may
     make them in its own way. It is no attribute of a scorer, since a subclass would inherit it."""
 
+    has_positive: bool = False
+    """It scores one class against the rest, if there are two classes or a `pos_label`."""
+
+    symmetric: bool = False
+    """It has a positive class, but the same value whichever of two classes that is."""
+
     pos_label: Hashable = None
-    """The class that is scored against the rest. None is the second of two, or all of many."""
+    """The positive class. None means the second of two classes, and none of more."""
+
+    sklearn_function: str | None = None
+    """The function of `sklearn.metrics` that it equals, whose scorers then run as this metric."""
 
     negated: bool = False
-    """Reported with its sign changed, as by scikit-learn's `neg_` scorers."""
+    """It is reported with its sign changed, as by scikit-learn's `neg_` scorers."""
 
-    otherwise: "Definition | None" = None
+    fallback: "Definition | None" = None
     """What to use instead where this does not suit the model or the targets."""
 
 
@@ -43,7 +55,10 @@ class Unsuited(ValueError):
 
 
 class Distances(NamedTuple):
-    """Each row's loss, as `scale` times its summed distances from some targets."""
+    """A row's loss is `scale` times the sum of k absolute or squared differences.
+
+    A metric whose loss is no such difference passes the losses as `values`, and targets of 0.
+    """
 
     values: Array
     """(variants, k, rows of a tile)."""
@@ -72,6 +87,7 @@ class Scorer:
     """Working memory for each value of the predictions that it is given."""
 
     bytes_per_variant = 0
+    """Working memory for each variant, however many rows it has."""
 
     n_sums = 1
     """How many numbers it keeps of each variant."""
@@ -86,6 +102,8 @@ class Scorer:
         self.device = targets.device
         self.positive: int | None = None
         """The position of the positive class, for a metric that has one."""
+        if definition.has_positive:
+            self.choose_positive()
 
     def check_one_target(self) -> None:
         if self.targets.n_targets != 1:
@@ -137,19 +155,30 @@ class RowLosses(ABC):
     centre: Array | float = 1.0
     """For each row, its expected change in loss for each unit of `mean_change`."""
 
-    @abstractmethod
-    def check_rows(self, option: str) -> None:
+    # Intervals rely on the next three. A class that sets one is final, so that no other loss
+    # inherits it.
+    largest_loss: float | None = None
+    """The most that the metric can be from its best value, if there is a limit."""
+
+    zero_one = False
+    """A row's loss is 0 or 1, so even the weakest feature can change it by the largest amount."""
+
+    pairwise = False
+    """The metric is a mean over pairs of a positive and a negative row, as AUC is."""
+
+    def check_rows(self, option: str) -> None:  # noqa: B027
         """Raise `Unsuited` if these targets do not allow the option after all."""
 
     @abstractmethod
-    def distances(self, predictions: Array, rows: slice) -> Distances: ...
+    def distances(self, predictions: Array, rows: slice) -> Distances:
+        """The losses of these rows, under each variant's predictions."""
 
     def mean_change(self, weighted_mean: float) -> float:
         """The change in loss that goes with this weighted mean of the rows' changes."""
         return weighted_mean
 
     def slopes(self, baseline: Array, change: float) -> Slopes:
-        """At the rows' baseline losses and this `mean_change`."""
+        """Linearise the metric at the rows' baseline losses and this `mean_change`."""
         return Slopes(1.0)
 
 

@@ -1,53 +1,71 @@
-"""The built-in metrics. A new one is a scorer class and a line here."""
+"""The built-in metrics. A new one is a scorer class and a line in `_BUILT_IN`.
+
+What a metric supports follows from the class that it extends:
+
+| it is made from           | extend                | "exact" | intervals, per_row | Dask |
+|---------------------------|-----------------------|---------|--------------------|------|
+| a loss for each row       | `losses.LossFunction` | yes     | yes                | yes  |
+| each class's counts       | `confusion.Confusion` | yes     | no                 | yes  |
+| other sums over rows      | `base.SumScorer`      | yes     | no                 | yes  |
+| all predictions at once   | `base.WholeScorer`    | no      | no                 | yes  |
+
+The line declares the rest, with the fields of `Definition`. Users find the names in the docstring
+of `Metric` and in docs/metrics.md.
+"""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from gpu_pfi.data.targets import Loss
-from gpu_pfi.metrics import confusion, losses, ranking
 from gpu_pfi.metrics.base import Definition
+from gpu_pfi.metrics.confusion import F1, BalancedAccuracy, MeanPerClassError, Precision, Recall
+from gpu_pfi.metrics.losses import (
+    R2,
+    AbsoluteError,
+    Accuracy,
+    Brier,
+    LogLoss,
+    RootSquaredError,
+    SquaredError,
+)
+from gpu_pfi.metrics.ranking import AveragePrecision, RocAuc
 from gpu_pfi.models import Output
 
-
-def _error(name: str, build: Any, *outputs: Output, loss: Loss | None = None) -> Definition:
-    task: Any = "regression" if outputs == ("value",) else "classification"
-    return Definition(name, build, outputs, greater_is_better=False, best=0.0, task=task, loss=loss)
-
-
-def _score(name: str, build: Any, *outputs: Output, loss: Loss | None = None) -> Definition:
-    return replace(_error(name, build, *outputs, loss=loss), greater_is_better=True, best=1.0)
+VALUES: tuple[Output, ...] = ("value",)
+LABELS: tuple[Output, ...] = ("label",)
+PROBABILITIES: tuple[Output, ...] = ("probability",)
+RANKS: tuple[Output, ...] = "decision", "probability"
 
 
-_RANKED: tuple[Output, ...] = "decision", "probability"
+def error(
+    name: str, scorer: Any, outputs: tuple[Output, ...], equals: str | None = None, **fields: Any
+) -> Definition:
+    """Define a metric that is 0 at best, and that `equals` a function of `sklearn.metrics`."""
+    fields["task"] = "regression" if outputs == VALUES else "classification"
+    return Definition(
+        name, scorer, outputs, greater_is_better=False, best=0.0, sklearn_function=equals, **fields
+    )
 
-# Each metric, and the function of sklearn.metrics that it equals.
-_TABLE = [
-    (_error("mse", losses.SquaredError, "value", loss="squared"), "mean_squared_error"),
-    (_error("rmse", losses.RootSquaredError, "value", loss="squared"), "root_mean_squared_error"),
-    (_error("mae", losses.AbsoluteError, "value", loss="absolute"), "mean_absolute_error"),
-    (_score("r2", losses.R2, "value", loss="squared"), "r2_score"),
-    (_score("auc", ranking.RocAuc, *_RANKED), "roc_auc_score"),
-    (_score("pr_auc", ranking.AveragePrecision, *_RANKED), "average_precision_score"),
-    (_error("logloss", losses.LogLoss, "logit", "probability"), "log_loss"),
-    (_error("brier", losses.Brier, "probability"), "brier_score_loss"),
-    (_score("accuracy", losses.Accuracy, "label"), "accuracy_score"),
-    (_score("precision", confusion.Precision, "label"), "precision_score"),
-    (_score("recall", confusion.Recall, "label"), "recall_score"),
-    (_score("f1", confusion.F1, "label"), "f1_score"),
-    (_score("balanced_accuracy", confusion.BalancedAccuracy, "label"), "balanced_accuracy_score"),
-    (_error("mean_per_class_error", confusion.MeanPerClassError, "label"), None),
+
+def score(*arguments: Any, **fields: Any) -> Definition:
+    """Define a metric that is 1 at best, from the arguments of `error`."""
+    return replace(error(*arguments, **fields), greater_is_better=True, best=1.0)
+
+
+_BUILT_IN = [
+    error("mse", SquaredError, VALUES, "mean_squared_error", loss="squared"),
+    error("rmse", RootSquaredError, VALUES, "root_mean_squared_error", loss="squared"),
+    error("mae", AbsoluteError, VALUES, "mean_absolute_error", loss="absolute"),
+    score("r2", R2, VALUES, "r2_score", loss="squared"),
+    score("auc", RocAuc, RANKS, "roc_auc_score", has_positive=True, symmetric=True),
+    score("pr_auc", AveragePrecision, RANKS, "average_precision_score", has_positive=True),
+    error("logloss", LogLoss, ("logit", "probability"), "log_loss"),
+    error("brier", Brier, PROBABILITIES, "brier_score_loss", has_positive=True, symmetric=True),
+    score("accuracy", Accuracy, LABELS, "accuracy_score"),
+    score("precision", Precision, LABELS, "precision_score", has_positive=True),
+    score("recall", Recall, LABELS, "recall_score", has_positive=True),
+    score("f1", F1, LABELS, "f1_score", has_positive=True),
+    score("balanced_accuracy", BalancedAccuracy, LABELS, "balanced_accuracy_score"),
+    error("mean_per_class_error", MeanPerClassError, LABELS),
 ]
 
-BY_NAME = {definition.name: definition for definition, _ in _TABLE}
-BY_FUNCTION = {function: definition for definition, function in _TABLE if function}
-
-
-def automatic(n_classes: int) -> Definition:
-    return BY_NAME["rmse" if not n_classes else "auc" if n_classes == 2 else "logloss"]
-
-
-def macro(definition: Definition) -> Definition:
-    """Precision, recall or F1 as the mean of all classes, even of two."""
-    build: Any = definition.build
-    return replace(definition, build=partial(build, macro=True))
+BY_NAME = {definition.name: definition for definition in _BUILT_IN}

@@ -17,10 +17,13 @@ TRACE = 1e-300
 
 
 def _ratio(part: HostArray, whole: HostArray) -> HostArray:
+    """Divide, with 0 where the whole is only traces. No number of those reaches `TRACE**0.9`."""
     return np.asarray(np.divide(part, whole, out=np.zeros(part.shape), where=whole > TRACE**0.9))
 
 
 class Confusion(SumScorer):
+    """Sums the weights of the wrong and of the right predictions of each class."""
+
     bytes_per_prediction = 0
 
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
@@ -44,7 +47,8 @@ class Confusion(SumScorer):
         return self.of_counts(right, right + sums[:, ::2], self.targets.class_weights)
 
     @abstractmethod
-    def of_counts(self, right: HostArray, predicted: HostArray, actual: HostArray) -> HostArray: ...
+    def of_counts(self, right: HostArray, predicted: HostArray, actual: HostArray) -> HostArray:
+        """The metric of each variant. The counts are (variants, classes), `actual` (classes,)."""
 
 
 class BalancedAccuracy(Confusion):
@@ -58,44 +62,32 @@ class MeanPerClassError(BalancedAccuracy):
 
 
 class PerClass(Confusion):
-    """The positive class's figure if there is one, unless `macro`; else the mean of all."""
+    """The positive class's figure if there is one, else the mean of all classes' figures."""
 
-    def __init__(
-        self, definition: Definition, targets: Targets, output: Output, macro: bool = False
-    ) -> None:
+    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self._in_y = to_host(self.device.xp.bincount(targets.truth[0], None, self._n_labels)) > 0
-        if not macro:
-            self.choose_positive()
 
     def of_counts(self, right: HostArray, predicted: HostArray, actual: HostArray) -> HostArray:
-        figures = self.of_class_counts(right, predicted, actual)
+        figures = self.by_class(right, predicted, actual)
         if self.positive is not None:
             return figures[:, self.positive]
         return np.asarray(figures.sum(axis=1) / (self._in_y | (predicted > 0)).sum(axis=1))
 
     @abstractmethod
-    def of_class_counts(
-        self, right: HostArray, predicted: HostArray, actual: HostArray
-    ) -> HostArray: ...
+    def by_class(self, right: HostArray, predicted: HostArray, actual: HostArray) -> HostArray: ...
 
 
 class Precision(PerClass):
-    def of_class_counts(
-        self, right: HostArray, predicted: HostArray, actual: HostArray
-    ) -> HostArray:
+    def by_class(self, right: HostArray, predicted: HostArray, actual: HostArray) -> HostArray:
         return _ratio(right, predicted)
 
 
 class Recall(PerClass):
-    def of_class_counts(
-        self, right: HostArray, predicted: HostArray, actual: HostArray
-    ) -> HostArray:
+    def by_class(self, right: HostArray, predicted: HostArray, actual: HostArray) -> HostArray:
         return _ratio(right, actual)
 
 
 class F1(PerClass):
-    def of_class_counts(
-        self, right: HostArray, predicted: HostArray, actual: HostArray
-    ) -> HostArray:
+    def by_class(self, right: HostArray, predicted: HostArray, actual: HostArray) -> HostArray:
         return _ratio(2 * right, predicted + actual)

@@ -1,9 +1,9 @@
-"""Users' own metrics and scikit-learn's scorers. They run on the host, one variant at a time."""
+"""Users' own metrics. They run on the host, one variant at a time."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,20 @@ _NEEDS = tuple(output for outputs in METHODS.values() for output in outputs)
 
 @dataclass(frozen=True)
 class Metric(Pickled):
-    """A metric of your own.
+    """A metric of your own, to pass as `metric=`.
+
+    A built-in metric needs no `Metric`. Pass its name, which is faster:
+
+    regression
+        "mse", "rmse", "mae", "r2"
+    classification, from probabilities (the first two also from decisions)
+        "auc", "pr_auc", "logloss", "brier"
+    classification, from labels
+        "accuracy", "balanced_accuracy", "mean_per_class_error", "precision", "recall", "f1"
+
+    `metric=` also takes scikit-learn's scorers and their names, and a list or dict of several
+    metrics. A `Metric` is called on the host, once for each shuffle. It has no loss for each row,
+    so it does not serve `confidence`, `per_row` or `n_repeats="exact"`.
 
     Parameters
     ----------
@@ -38,11 +51,19 @@ class Metric(Pickled):
     needs
         "value", "label", "probability" or "decision". By default, what `predict` returns.
     name
-        By default the function's own.
+        What results call it. By default, the function's own name.
 
     Examples
     --------
-    >>> worst = Metric(lambda y, predicted: abs(y - predicted).max(), greater_is_better=False)
+    >>> import numpy as np
+    >>> from gpu_pfi import Metric, permutation_importance
+    >>> def worst_error(y_true, y_pred):
+    ...     return abs(y_true - y_pred).max()
+    >>> X = np.random.default_rng(0).normal(size=(100, 2))
+    >>> metric = Metric(worst_error, greater_is_better=False)
+    >>> result = permutation_importance(lambda X: 2 * X[:, 0], X, 2 * X[:, 0], metric=metric)
+    >>> result.metric, result.baseline, (result.importances_mean > 0).tolist()
+    ('worst_error', 0.0, [True, False])
     """
 
     function: Callable[..., float]
@@ -60,30 +81,20 @@ class Metric(Pickled):
             raise ValueError(f"needs={self.needs!r} must be None or one of {_NEEDS}.")
 
 
-def define_metric(metric: Metric) -> Definition:
+def define_metric(metric: Metric, pos_label: Hashable) -> Definition:
     return Definition(
         metric.name or name_of(metric.function),
         partial(_Function, metric.function),
         (metric.needs,) if metric.needs else METHODS["predict"],
         bool(metric.greater_is_better),
         best=None if metric.greater_is_better else 0.0,
+        has_positive=metric.needs in ("probability", "decision"),
+        pos_label=pos_label,
     )
 
 
-def define_scorer(scorer: Any, name: str, one_class: bool) -> Definition:
-    """For a scorer from `make_scorer`, which needs nothing of the model but its predictions.
-
-    With `one_class` it is shown the positive class as 1 and the rest as 0.
-    """
-    methods = scorer._response_method
-    methods = [methods] if isinstance(methods, str) else methods
-    outputs = tuple(output for method in methods for output in METHODS[method])
-    best = 0.0 if scorer._sign < 0 else None
-    build = partial(_OneClassScorer if one_class else _Scorer, scorer)
-    return Definition(name, build, outputs, greater_is_better=True, best=best)
-
-
 def define_caller(function: Callable[..., Any], name: str) -> Definition:
+    """Define a function of `(model, X, y)`, for which greater is better as in scikit-learn."""
     return Definition(name, partial(_Caller, function), (), greater_is_better=True, best=None)
 
 
@@ -96,6 +107,8 @@ def _flat(columns: HostArray) -> HostArray:
 
 
 class _OnHost(Scorer):
+    """Calls a function that we do not know, with y and the weights as NumPy arrays."""
+
     thread_safe = False
 
     def __init__(
@@ -103,14 +116,14 @@ class _OnHost(Scorer):
     ) -> None:
         super().__init__(definition, targets, output)
         self._function = function
-        # Copies of y, the weights and the predictions, and as much again for the function.
+        # We copy y, the weights and the predictions, and allow the function as much again.
         self.bytes_per_prediction = 32 + 32 * max(len(targets.classes), targets.n_targets)
         self._y = _flat(to_host(targets.row_data.y))
         weights = targets.row_data.weights
         self._weights = {} if weights is None else {"sample_weight": to_host(weights)}
 
     def _call(self, before: tuple[Any, ...], after: tuple[Any, ...]) -> float:
-        # Copies, as the function may write to what it is given.
+        """Call it with y between these arguments. It gets copies, as it may write to them."""
         weights = {name: values.copy() for name, values in self._weights.items()}
         score = self._function(*before, self._y.copy(), *after, **weights)
         try:
@@ -121,7 +134,9 @@ class _OnHost(Scorer):
             ) from None
 
 
-class _OfPredictions(_OnHost, WholeScorer):
+class HostScorer(_OnHost, WholeScorer):
+    """Hands a function each variant's predictions, shaped as an estimator would return them."""
+
     def scores(self, predictions: Array) -> Array:
         scores = [self._score(variant[None]) for variant in to_host(predictions)]
         return self.device.put(np.array(scores))
@@ -131,6 +146,7 @@ class _OfPredictions(_OnHost, WholeScorer):
         return np.asarray(classes)[columns] if self.output == "label" else columns
 
     def _mark_positive_rows(self) -> None:
+        """Replace y by 1 for the positive class and 0 for the rest."""
         positions = self.targets.row_data.positions(self.targets.classes)
         self._y = (_flat(to_host(positions)) == self.positive).astype(int)
 
@@ -138,13 +154,11 @@ class _OfPredictions(_OnHost, WholeScorer):
     def _score(self, predictions: HostArray) -> float: ...
 
 
-class _Function(_OfPredictions):
+class _Function(HostScorer):
     def __init__(
         self, function: Callable[..., Any], definition: Definition, targets: Targets, output: Output
     ) -> None:
         super().__init__(function, definition, targets, output)
-        if output in ("probability", "decision"):
-            self.choose_positive()
         if self.positive is not None and len(targets.classes) > 2:
             self._mark_positive_rows()
 
@@ -154,65 +168,6 @@ class _Function(_OfPredictions):
         return self._call((), (self._as_predicted(predictions, self.targets.classes),))
 
 
-class _Scorer(_OfPredictions):
-    def __init__(
-        self, function: Callable[..., Any], definition: Definition, targets: Targets, output: Output
-    ) -> None:
-        super().__init__(function, definition, targets, output)
-        self._classes = targets.classes
-        if len(targets.classes) == 2 and definition.pos_label in targets.classes:
-            self.choose_positive()
-
-    def _score(self, predictions: HostArray) -> float:
-        classes = self._classes
-        if self.output == "probability" and len(classes) == 2:
-            predictions = np.stack([self.of_class(predictions, position) for position in (0, 1)], 1)
-        elif self.output == "decision" and len(classes) == 2:
-            predictions = self.of_class(predictions, 1)[:, None]
-        answer = self._as_predicted(predictions, classes)
-        method = next(name for name, outputs in METHODS.items() if self.output in outputs)
-        stand_in = _stand_in(bool(classes))()
-        vars(stand_in).update({method: _named(lambda X: answer, method)})
-        if classes:
-            stand_in.classes_ = np.asarray(classes)
-        return self._call((stand_in, None), ())
-
-
-class _OneClassScorer(_Scorer):
-    """Left alone, scikit-learn would take the label 1 or the greater one, and refuse many."""
-
-    def __init__(
-        self, function: Callable[..., Any], definition: Definition, targets: Targets, output: Output
-    ) -> None:
-        super().__init__(function, definition, targets, output)
-        self.choose_positive()
-        if self.positive is not None:
-            self._mark_positive_rows()
-            self._classes = [0, 1]
-
-    def _score(self, predictions: HostArray) -> float:
-        if self.positive is not None and self.output == "label":
-            predictions = (predictions == self.positive).astype(int)
-        elif self.positive is not None:
-            predictions = self.of_class(predictions, self.positive)[:, None]
-        return super()._score(predictions)
-
-
 class _Caller(_OnHost, CallingScorer):
     def score(self, model: Any, X: Any) -> float:
         return self._call((model, X), ())
-
-
-def _named(function: Any, name: str) -> Any:
-    function.__name__ = name  # scikit-learn tells its methods apart by their names
-    return function
-
-
-@cache
-def _stand_in(classifier: bool) -> Any:
-    """The class of an estimator that hands a scorer predictions which have been made already."""
-    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-
-    return type(
-        "Predictions", (ClassifierMixin if classifier else RegressorMixin, BaseEstimator), {}
-    )

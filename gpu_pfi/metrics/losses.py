@@ -1,6 +1,8 @@
 """Metrics made from the weighted mean of a loss for each row."""
 
 import math
+from abc import abstractmethod
+from typing import final
 
 import numpy as np
 
@@ -15,13 +17,14 @@ _INFINITE_LOSS = 1e20
 
 
 class MeanLoss(SumScorer, RowLosses):
-    """A subclass says what the distances are, and may turn their means into something else."""
+    """Sums the `distances` that a subclass gives. `of_means` turns their means into the metric."""
 
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         width = max(len(targets.classes), targets.n_targets)
         self.n_sums = width
         self.bytes_per_variant = 8 * width * self.device.lanes(sum_distances)
+        self._truth = targets.truth
 
     def sums(self, predictions: Array, rows: slice) -> Array:
         values, targets, squared, _ = self.distances(predictions, rows)
@@ -39,26 +42,44 @@ class MeanLoss(SumScorer, RowLosses):
     def of_means(self, means: HostArray) -> HostArray:
         return np.asarray(means.mean(axis=1))
 
-    def check_rows(self, option: str) -> None:
-        pass
+    def _check_width(self, predictions: Array) -> None:
+        n_predicted, n_targets = predictions.shape[1], self.targets.n_targets
+        if n_predicted != n_targets and self.output in ("value", "label"):
+            advice = ", as it was fitted" if self.output == "label" else ""
+            raise ValueError(
+                f"The model predicts {n_predicted} {self.output}s a row, but y has {n_targets}. "
+                f"Pass a column of y for each{advice}."
+            )
+
+
+class LossFunction(MeanLoss):
+    """The weighted mean of any loss for each row. A subclass needs only `losses`."""
+
+    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
+        super().__init__(definition, targets, output)
+        self._zeros = self.device.xp.zeros((1, targets.n_rows))
+
+    @abstractmethod
+    def losses(self, predictions: Array, truth: Array) -> Array:
+        """Return floats (variants, rows), made with `self.device.xp`. `truth` is (targets, rows).
+
+        The kernels drop the sign, so a loss must be measured from its least value, as a deviance
+        is. `predictions` must be left as they are, since other metrics share them.
+        """
+
+    def distances(self, predictions: Array, rows: slice) -> Distances:
+        self._check_width(predictions)
+        losses = self.losses(predictions, self._truth[:, rows])
+        return Distances(losses[:, None], self._zeros, squared=False)
 
 
 class SquaredError(MeanLoss):
     squared = True
     bytes_per_prediction = 0
 
-    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
-        super().__init__(definition, targets, output)
-        self._truth = targets.truth
-
     def distances(self, predictions: Array, rows: slice) -> Distances:
-        n_targets = self.targets.n_targets
-        if predictions.shape[1] != n_targets:
-            raise ValueError(
-                f"The model predicts {predictions.shape[1]} values a row, but y has {n_targets}. "
-                "Pass a column of y for each."
-            )
-        return Distances(predictions, self._truth, self.squared, 1 / n_targets)
+        self._check_width(predictions)
+        return Distances(predictions, self._truth, self.squared, 1 / self.targets.n_targets)
 
 
 class AbsoluteError(SquaredError):
@@ -94,7 +115,7 @@ class R2(_CurvedError):
         self._variance = to_host(targets.mean(self._deviations()))
 
     def _deviations(self) -> Array:
-        # Measured from one of its own values, a constant such as 0.3 has no variance at all.
+        # One of y's own values is subtracted first, so that a constant has a variance of exactly 0.
         truth, weights = self.targets.truth, self.targets.weights
         values = truth - truth[:, int(weights.argmax()) if len(weights) else 0, None]
         values -= self.targets.mean(values)[:, None]
@@ -113,19 +134,18 @@ class R2(_CurvedError):
         return Slopes(1 / variance, change / variance**2 * (variance - self._deviations()[0]))
 
 
-class LogLoss(MeanLoss):
+class LogLoss(LossFunction):
     """Probabilities are clipped, as in scikit-learn. Logits need no clipping."""
 
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self.check_one_target()
-        self._truth, self._zeros = targets.truth, self.device.xp.zeros((1, targets.n_rows))
         if output == "logit":
             self.bytes_per_prediction = 24
 
-    def distances(self, predictions: Array, rows: slice) -> Distances:
+    def losses(self, predictions: Array, truth: Array) -> Array:
         losses = self._of_logits if self.output == "logit" else self._of_probabilities
-        return Distances(losses(predictions, self._truth[0, rows])[:, None], self._zeros, False)
+        return losses(predictions, truth[0])
 
     def of_means(self, means: HostArray) -> HostArray:
         if (means > _INFINITE_LOSS).any():
@@ -141,6 +161,7 @@ class LogLoss(MeanLoss):
         return xp.take(predictions.reshape(n_variants, -1), at, axis=1)
 
     def _of_probabilities(self, probabilities: Array, truth: Array) -> Array:
+        """Return minus the losses, which saves a pass, since the kernels drop the sign."""
         xp = self.device.xp
         if len(self.targets.classes) == 2:
             own = self.of_class(probabilities, 1) - (1 - truth).astype(probabilities.dtype)
@@ -164,11 +185,14 @@ class LogLoss(MeanLoss):
         return xp.log1p(shifted.sum(axis=1) + xp.expm1(own)) - own
 
 
+@final
 class Brier(MeanLoss):
+    """The squared error of the positive class's probability, or else its sum over all classes."""
+
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self.check_one_target()
-        self.choose_positive()
+        self.largest_loss = 2.0 if self.positive is None else 1.0
         xp = self.device.xp
         scored = range(len(targets.classes)) if self.positive is None else [self.positive]
         self._indicators = xp.stack([targets.truth[0] == number for number in scored]).astype(float)
@@ -183,22 +207,16 @@ class Brier(MeanLoss):
         return np.asarray(means.sum(axis=1))
 
 
-class Accuracy(MeanLoss):
+@final
+class Accuracy(LossFunction):
     """With several targets, a row counts only if all of them are right."""
 
-    def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
-        super().__init__(definition, targets, output)
-        self._truth, self._zeros = targets.truth, self.device.xp.zeros((1, targets.n_rows))
+    largest_loss = 1.0
+    zero_one = True
 
-    def distances(self, predictions: Array, rows: slice) -> Distances:
-        if predictions.shape[1] != self.targets.n_targets:
-            raise ValueError(
-                f"The model predicts {predictions.shape[1]} labels a row, but y has "
-                f"{self.targets.n_targets}. Pass a column of y for each, as it was fitted."
-            )
-        wrong = predictions != self._truth[:, rows]
-        wrong = wrong.any(axis=1, keepdims=True) if wrong.shape[1] > 1 else wrong
-        return Distances(wrong.astype(np.float32), self._zeros, squared=False)
+    def losses(self, predictions: Array, truth: Array) -> Array:
+        wrong = predictions != truth
+        return (wrong.any(axis=1) if len(truth) > 1 else wrong[:, 0]).astype(np.float32)
 
     def of_means(self, means: HostArray) -> HostArray:
         return np.asarray(1 - means[:, 0])

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import final
 
 import numpy as np
 
@@ -13,13 +14,17 @@ from gpu_pfi_kernels.ranking import CHUNK, Sorted, place_rows, sum_areas
 
 
 class Ranking(WholeScorer):
+    """Sorts each variant's positive and negative rows, and sums the area under a curve."""
+
     roc: bool
+    """The curve is the ROC curve, or else that of precision over recall."""
+
+    # The scores, their sorted copy, their order, and the weights in that order and summed.
     bytes_per_prediction = 40
 
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self.check_one_target()
-        self.choose_positive()
         present = np.flatnonzero(targets.class_weights).tolist()
         if len(present) < 2:
             raise Unscorable(
@@ -37,7 +42,8 @@ class Ranking(WholeScorer):
         self._by_class = self.device.xp.argsort(targets.truth[0], kind="stable")
         counts = self.device.xp.bincount(targets.truth[0], None, len(targets.classes))
         self.resident_bytes = 16 * targets.n_rows
-        if self.device.xp is np and not len(targets.weights):  # it sorts in place, with no order
+        if self.device.xp is np and not len(targets.weights):
+            # NumPy sorts in place, and equal weights need no order.
             self.bytes_per_prediction = 24
         self._edges = [0, *counts.cumsum().tolist()]
 
@@ -56,9 +62,8 @@ class Ranking(WholeScorer):
     def _sorted(self, scores: Array, position: int) -> tuple[Sorted, Sorted]:
         start, stop = self._edges[position : position + 2]
         others = self.device.xp.concatenate([self._by_class[:start], self._by_class[stop:]])
-        return self._sorted_rows(scores, self._by_class[start:stop]), self._sorted_rows(
-            scores, others
-        )
+        own = self._by_class[start:stop]
+        return self._sorted_rows(scores, own), self._sorted_rows(scores, others)
 
     def _sorted_rows(self, scores: Array, rows: Array) -> Sorted:
         xp, weights = self.device.xp, self.targets.weights
@@ -75,11 +80,18 @@ class AveragePrecision(Ranking):
     roc = False
 
 
+@final
 class RocAuc(Ranking, RowLosses):
-    """A row's loss is the share of the other side, positive or not, that it is ranked wrongly
-    against, scaled so that each side weighs as much as all rows. Each then has the mean 1 - AUC."""
+    """The area under the ROC curve.
+
+    A positive row's loss is the share of the negative rows that are ranked above it, and the
+    reverse for a negative row. Each side's mean loss is then 1 - AUC. The losses are scaled by
+    `centre`, so that each side weighs as much as all rows and their mean is twice 1 - AUC.
+    """
 
     roc = True
+    largest_loss = 1.0
+    pairwise = True
 
     def check_rows(self, option: str) -> None:
         if self.positive is None:

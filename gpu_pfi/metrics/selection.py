@@ -5,16 +5,12 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.data.targets import Targets
-from gpu_pfi.errors import nearest_names
-from gpu_pfi.metrics import catalogue, custom
+from gpu_pfi.metrics import custom, sklearn_scorers
 from gpu_pfi.metrics.base import Definition, RowLosses, Scorer, SumScorer, Unsuited
+from gpu_pfi.metrics.catalogue import BY_NAME
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.adapters.scales import refusal
-
-# scikit-learn's scorers of one class whose functions take no `pos_label`.
-_OF_SECOND_CLASS = "roc_auc", "positive_likelihood_ratio", "neg_negative_likelihood_ratio"
 
 
 def is_several(metric: object) -> bool:
@@ -41,29 +37,16 @@ def define_all(metric: Any, pos_label: Hashable) -> list[tuple[Hashable, Definit
 
 def _define(metric: Any, pos_label: Hashable) -> Definition | None:
     if isinstance(metric, custom.Metric):
-        return replace(custom.define_metric(metric), pos_label=pos_label)
+        return custom.define_metric(metric, pos_label)
     if isinstance(metric, str):
         name = metric.lower()
         if name == "auto":
             return None
-        if name in catalogue.BY_NAME:
-            return replace(catalogue.BY_NAME[name], pos_label=pos_label)
-        from sklearn.metrics import get_scorer, get_scorer_names
-
-        if name not in get_scorer_names():
-            hint = nearest_names(metric, [*catalogue.BY_NAME, *get_scorer_names()])
-            raise ValueError(f"metric={metric!r} is unknown. {hint}")
-        scorer = get_scorer(name)
-        if name in _OF_SECOND_CLASS or _takes_positive(scorer):
-            return _define_scorer(scorer, name, pos_label, one_class=True)
-        return _define_scorer(scorer, name, None)
-    if type(metric).__name__ == "_Scorer" and is_instance(
-        metric, "sklearn.metrics._scorer", "_Scorer"
-    ):
-        name = ("neg_" if metric._sign < 0 else "") + custom.name_of(metric._score_func)
-        default = _parameters(metric._score_func).get("pos_label")
-        own = metric._kwargs.get("pos_label", default) if _takes_positive(metric) else None
-        return _define_scorer(metric, name, own)
+        if name in BY_NAME:
+            return replace(BY_NAME[name], pos_label=pos_label)
+        return sklearn_scorers.define_by_name(metric, pos_label)
+    if sklearn_scorers.is_from_make_scorer(metric):
+        return sklearn_scorers.define_scorer(metric)
     if callable(metric) and _takes_model(metric):
         return custom.define_caller(metric, custom.name_of(metric))
     raise TypeError(
@@ -81,69 +64,6 @@ def _takes_model(function: Callable[..., Any]) -> bool:
     # A metric whose third parameter is optional, such as its weights, would bind as well.
     third = list(bound.arguments)[2:]
     return not third or "weight" not in third[0]
-
-
-def _takes_positive(scorer: Any) -> bool:
-    """A mean over the classes of labels accepts a `pos_label`, and ignores it."""
-    of_labels = scorer._response_method == "predict"
-    averaged = of_labels and scorer._kwargs.get("average", "binary") != "binary"
-    return not averaged and "pos_label" in {*_parameters(scorer._score_func), *scorer._kwargs}
-
-
-def _define_scorer(
-    scorer: Any, name: str, positive: Hashable, one_class: bool = False
-) -> Definition:
-    """A built-in metric where it is sure to equal the scorer, else the scorer itself.
-
-    With `one_class` the positive class is chosen as for a built-in metric, not by the scorer.
-    """
-    function, options = scorer._score_func, dict(scorer._kwargs)
-    itself = replace(custom.define_scorer(scorer, name, one_class), pos_label=positive)
-    module = getattr(function, "__module__", None) or ""
-    built_in = catalogue.BY_FUNCTION.get(custom.name_of(function))
-    if not built_in or not module.startswith("sklearn.metrics"):
-        return itself
-    if not {"value", "label"} & set(itself.outputs) and built_in.outputs != itself.outputs:
-        built_in = replace(
-            built_in, outputs=tuple(o for o in itself.outputs if o in built_in.outputs)
-        )
-    if not built_in.outputs or not set(built_in.outputs) <= set(itself.outputs):
-        return itself
-
-    options.pop("pos_label", None)
-    two_classes_only = built_in.name in ("auc", "pr_auc", "precision", "recall", "f1", "brier")
-    if options == {"average": "macro"} and built_in.outputs == ("label",):
-        built_in, two_classes_only, options = catalogue.macro(built_in), False, {}
-    elif options == {"multi_class": "ovr"} and built_in.outputs == ("probability",):
-        two_classes_only, options = False, {}
-    if options:
-        return itself
-    build = built_in.build
-
-    def build_if_equal(definition: Definition, targets: Targets, output: Output) -> Scorer:
-        ranked = built_in.name in ("auc", "pr_auc", "logloss", "brier")
-        two = len(targets.classes) == 2
-        if one_class and (two or positive is not None):
-            return build(definition, targets, output)
-        if (two_classes_only and not two) or (ranked and not targets.class_weights.all()):
-            raise Unsuited
-        return build(definition, targets, output)
-
-    negated = scorer._sign < 0
-    return replace(
-        built_in,
-        name=name,
-        build=build_if_equal,
-        greater_is_better=True,
-        best=None if negated == built_in.greater_is_better else built_in.best,
-        negated=negated,
-        pos_label=positive,
-        otherwise=itself,
-    )
-
-
-def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
-    return {name: each.default for name, each in inspect.signature(function).parameters.items()}
 
 
 def needs_of(definitions: Collection[Definition | None]) -> list[Output] | None:
@@ -173,11 +93,12 @@ def automatic(model: Model, pos_label: Hashable) -> Definition:
     """What "auto" stands for. It depends on the model, and never on the rows."""
     if model.off_scale:
         raise ValueError(refusal(model.off_scale))
-    chosen = catalogue.automatic(0 if model.classes is None else len(model.classes))
-    if pos_label is not None:
-        chosen = catalogue.BY_NAME["auc"]
-    if model.classes is not None and not model.outputs & set(chosen.outputs):
-        chosen = catalogue.BY_NAME["accuracy"]
+    if model.classes is None:
+        chosen = BY_NAME["rmse" if pos_label is None else "auc"]
+    else:
+        chosen = BY_NAME["auc" if len(model.classes) == 2 or pos_label is not None else "logloss"]
+        if not model.outputs & set(chosen.outputs):
+            chosen = BY_NAME["accuracy"]
     return replace(chosen, pos_label=pos_label)
 
 
@@ -203,17 +124,18 @@ def _check_positive_is_used(scorers: Sequence[Scorer], pos_label: Hashable) -> N
 
 
 def bind(definition: Definition, model: Model, targets: Targets) -> Scorer:
+    """Build the metric's scorer, or that of its fallback if it does not suit."""
     try:
         return definition.build(definition, targets, _choose_output(definition, model, targets))
     except Unsuited:
-        if definition.otherwise is None:
+        if definition.fallback is None:
             raise
-    return bind(definition.otherwise, model, targets)
+    return bind(definition.fallback, model, targets)
 
 
 def _choose_output(definition: Definition, model: Model, targets: Targets) -> Output:
     if not definition.outputs:
-        return "value"  # such a metric calls the model itself
+        return "value"  # Such a metric calls the model itself.
     served = [output for output in definition.outputs if output in model.outputs]
     if served and definition.task in (None, model.task):
         # With many classes only probabilities compare one row with another.
@@ -221,7 +143,7 @@ def _choose_output(definition: Definition, model: Model, targets: Targets) -> Ou
         return "probability" if many and served[0] == "decision" else served[0]
     suited = [
         name
-        for name, other in catalogue.BY_NAME.items()
+        for name, other in BY_NAME.items()
         if other.task == model.task and set(other.outputs) & model.outputs
     ]
     if definition.task in (None, model.task):
@@ -235,6 +157,7 @@ def _choose_output(definition: Definition, model: Model, targets: Targets) -> Ou
 
 
 def check_serves(scorer: Scorer, exact: bool, confidence: bool, per_row: bool) -> None:
+    """Refuse the options that this scorer does not support."""
     name = scorer.definition.name
     other = '"logloss", "brier" or "accuracy"' if scorer.targets.classes else '"mse" or "mae"'
     if exact and not isinstance(scorer, SumScorer):

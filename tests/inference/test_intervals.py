@@ -247,7 +247,7 @@ def test_more_skewness_never_shortens_the_long_side():
 def test_sample_sizes_are_those_of_kish(inferred, device):
     y, weights = (np.arange(N) < 3).astype(int), np.r_[1.0, 1, 4, np.ones(N - 3)]
     interval_of(linear([1, 1, 1], True), X, y, sample_weight=7 * weights, device=device)
-    expected = SampleSize(63**2 / 75, 75**2 / 315, 6**2 / 18)
+    expected = SampleSize(N, 63**2 / 75, 75**2 / 315, 6**2 / 18)
     assert sample_size(inferred[0][0]) == pytest.approx(expected)
 
 
