@@ -8,8 +8,8 @@ import numpy as np
 
 from gpu_pfi.errors import nearest_names
 from gpu_pfi.pickling import Pickled
-from gpu_pfi.results import display, kinds
-from gpu_pfi.results.kinds import Kind
+from gpu_pfi.results import display, summary as kinds
+from gpu_pfi.results.summary import Kind
 from gpu_pfi.results.result import Result
 
 if TYPE_CHECKING:

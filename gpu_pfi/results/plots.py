@@ -8,9 +8,9 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.errors import nearest_names
-from gpu_pfi.results import canvas, kinds
+from gpu_pfi.results import canvas, summary as kinds
 from gpu_pfi.results.display import count, short_names
-from gpu_pfi.results.kinds import Kind
+from gpu_pfi.results.summary import Kind
 from gpu_pfi.results.result import Result
 
 if TYPE_CHECKING:
