@@ -8,9 +8,9 @@ import numpy as np
 
 from gpu_pfi.errors import nearest_names
 from gpu_pfi.pickling import Pickled
-from gpu_pfi.results import display, summary as kinds
-from gpu_pfi.results.summary import Kind
-from gpu_pfi.results.result import Result
+from gpu_pfi.results import display, plots
+from gpu_pfi.results.result import Result, describe_run, summarise
+from gpu_pfi.results.summary import Kind, Summary, check_kind, rank_features
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,9 +20,39 @@ By: TypeAlias = Literal["metric", "model", "subgroup", "step"]
 
 
 class Comparison(Pickled, Mapping[Any, Result]):
-    """A read-only mapping of label to `Result`. It pickles, and may be empty.
+    """Several results side by side, as a read-only mapping of label to `Result`.
 
-    `by` says what the labels name. With `per_metric`, each key is `(label, metric)`.
+    `compare_models`, `compare_subgroups` and a call with several metrics return one, and the
+    training callbacks keep one. Use it as a dict: `comparison[label]`, `in`, `len`, `keys()`,
+    `values()`, `items()` and `get()`. It pickles, and may be empty.
+
+    Attributes
+    ----------
+    by
+        What the labels name: a "metric", "model", "subgroup" or training "step".
+    per_metric
+        True if each label has several metrics. A key is then `(label, metric)`.
+    skipped
+        A mapping of each subgroup that could not be scored to the reason.
+
+    Methods
+    -------
+    to_frame(kind="difference")
+        A pandas table of mean importances, with a row for each feature and a column for each key.
+    plot(kind="difference", top=10, ax=None)
+        Grouped bars, or lines over steps, drawn with matplotlib.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_pfi import compare_models
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> models = {"both": lambda X: X[:, 0] + X[:, 1], "first": lambda X: X[:, 0]}
+    >>> comparison = compare_models(models, X, X[:, 0] + X[:, 1], metric="mse", seed=0)
+    >>> comparison.by, list(comparison), comparison["both"].baseline
+    ('model', ['both', 'first'], 0.0)
+    >>> float(comparison.to_frame().loc[1, "first"])
+    0.0
     """
 
     def __init__(
@@ -44,10 +74,12 @@ class Comparison(Pickled, Mapping[Any, Result]):
 
     @property
     def by(self) -> By:
+        """What the labels name."""
         return self._by
 
     @property
     def per_metric(self) -> bool:
+        """Whether each key is `(label, metric)`."""
         return self._per_metric
 
     def __getitem__(self, key: Hashable) -> Result:
@@ -74,13 +106,12 @@ class Comparison(Pickled, Mapping[Any, Result]):
         """
         import pandas as pd
 
-        kinds.check_kind(kind)
-        features = kinds.rank_features(list(self.values()), kind)
+        check_kind(kind)
+        summaries = [summarise(result, kind) for result in self.values()]
+        features = rank_features(summaries)
         means = np.empty((len(features), len(self)))
-        for column, result in enumerate(self.values()):
-            means[:, column] = kinds.pick(
-                kinds.summarise(result, kind).mean, result.features, features
-            )
+        for column, summary in enumerate(summaries):
+            means[:, column] = summary.pick(summary.mean, features)
         if self.per_metric:
             labels = display.index([label for label, _ in self], self.by)
             metrics = display.index([metric for _, metric in self], "metric")
@@ -97,24 +128,33 @@ class Comparison(Pickled, Mapping[Any, Result]):
         Metrics differ in their units, so each gets a panel of its own within the space of `ax`
         or of a new figure. Returns the first panel's axes; `.figure` holds them all.
         """
-        from gpu_pfi.results import plots
-
         if not self:
             raise ValueError("There is nothing to plot: this comparison holds no results.")
-        return plots.draw_comparison(self._by_metric(), by=self.by, kind=kind, top=top, ax=ax)
-
-    def _by_metric(self) -> dict[Hashable, dict[Hashable, Result]]:
-        panels: dict[Hashable, dict[Hashable, Result]] = {}
+        panels: dict[Hashable, dict[Hashable, Summary]] = {}
         for key, result in self.items():
             if self.per_metric:
                 label, metric = key
             else:
                 label, metric = key, key if self.by == "metric" else result.metric
-            panels.setdefault(metric, {})[label] = result
-        return panels
+            panels.setdefault(metric, {})[label] = summarise(result, kind)
+        return plots.draw_comparison(list(panels.values()), by=self.by, top=top, ax=ax)
+
+    def _describe(self) -> list[str]:
+        """The lines above the table."""
+        members = [f"{key}: {_describe_member(result)}" for key, result in self.items()]
+        skipped = [f"Skipped {key}: {reason}" for key, reason in self.skipped.items()]
+        title = f"Permutation importance by {self.by}: {display.count(len(self), 'result')}"
+        return [title, *display.first_and_last(members), *display.first_and_last(skipped)]
 
     def __repr__(self) -> str:
-        return display.as_text(display.describe_comparison(self), self.to_frame())
+        return display.as_text(self._describe(), self.to_frame())
 
     def _repr_html_(self) -> str:
-        return display.as_html(display.describe_comparison(self), self.to_frame())
+        return display.as_html(self._describe(), self.to_frame())
+
+
+def _describe_member(result: Result) -> str:
+    line = f"{result.metric}, {'conditional, ' * result.conditional}{describe_run(result)}"
+    if result.interval_reasons:
+        line += f", no interval for {display.count(len(result.interval_reasons), 'feature')}"
+    return line

@@ -1,4 +1,4 @@
-"""The text and notebook forms of results."""
+"""Lines and tables as text and as a notebook's HTML."""
 
 import html
 from collections.abc import Hashable, Sequence
@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pandas as pd
 
-    from gpu_pfi.results.comparison import Comparison
-    from gpu_pfi.results.result import Result
-
+# These keep a printed result within one screen.
 MAX_FEATURES = 20
 MAX_MEMBERS = 8
 MAX_NAMED = 5
@@ -39,25 +37,16 @@ def short_names(names: Sequence[Hashable]) -> list[str]:
     return cut if len(set(cut)) == len(set(whole)) else whole
 
 
-def describe(result: "Result") -> list[str]:
-    """The lines above a result's table."""
-    title = "Conditional permutation" if result.conditional else "Permutation"
-    change = "fall" if result.greater_is_better else "rise"
-    lines = [f"{title} importance: the {change} in {result.metric}", _facts(result)]
-    if result.confidence is not None:
-        lines.append(f"lower and upper bound a {100 * result.confidence:g}% confidence interval")
-    lines += _withheld(result)
-    if result.engine_reason:
-        lines.append(f"No fast engine: {result.engine_reason}")
-    return lines
+def first_and_last(lines: list[str]) -> list[str]:
+    half = MAX_MEMBERS // 2
+    if len(lines) <= MAX_MEMBERS + 1:
+        return lines
+    return [*lines[:half], f"... {len(lines) - MAX_MEMBERS:,} more ...", *lines[-half:]]
 
 
-def describe_comparison(comparison: "Comparison") -> list[str]:
-    """The lines above a comparison's table."""
-    members = [f"{key}: {_member(result)}" for key, result in comparison.items()]
-    skipped = [f"Skipped {key}: {reason}" for key, reason in comparison.skipped.items()]
-    title = f"Permutation importance by {comparison.by}: {count(len(comparison), 'result')}"
-    return [title, *_ends(members), *_ends(skipped)]
+def some_names(names: Sequence[Hashable]) -> str:
+    hidden = len(names) - MAX_NAMED
+    return ", ".join(short_names(names[:MAX_NAMED])) + (f" and {hidden:,} more" * (hidden > 0))
 
 
 def as_text(lines: list[str], frame: "pd.DataFrame") -> str:
@@ -77,45 +66,8 @@ def as_html(lines: list[str], frame: "pd.DataFrame") -> str:
     )
 
 
-def _member(result: "Result") -> str:
-    line = f"{result.metric}, {'conditional, ' * result.conditional}{_facts(result)}"
-    if result.interval_reasons:
-        line += f", no interval for {count(len(result.interval_reasons), 'feature')}"
-    return line
-
-
-def _facts(result: "Result") -> str:
-    repeats = "exact" if result.exact else count(result.scores.shape[1], "repeat")
-    rows = count(result.n_rows, "row" if result.rows is None else "sampled row")
-    positive = "" if result.pos_label is None else f", positive class {result.pos_label}"
-    return (
-        f"baseline {result.baseline:.6g}{positive}, {rows}, {repeats}, "
-        f"{result.engine} engine on {result.device}, seed {result.seed}"
-    )
-
-
-def _withheld(result: "Result") -> list[str]:
-    """A line for each reason why features have no interval."""
-    by_reason: dict[str, list[Hashable]] = {}
-    for feature, reason in (result.interval_reasons or {}).items():
-        by_reason.setdefault(reason, []).append(feature)
-    lines = []
-    for reason, features in by_reason.items():
-        hidden = len(features) - MAX_NAMED
-        names = ", ".join(short_names(features[:MAX_NAMED]))
-        lines.append(f"No interval for {names}{f' and {hidden:,} more' * (hidden > 0)}: {reason}")
-    return lines
-
-
 def _number(value: float) -> str:
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
-
-
-def _ends(lines: list[str]) -> list[str]:
-    half = MAX_MEMBERS // 2
-    if len(lines) <= MAX_MEMBERS + 1:
-        return lines
-    return [*lines[:half], f"... {len(lines) - MAX_MEMBERS:,} more ...", *lines[-half:]]
 
 
 def _head(frame: "pd.DataFrame") -> "pd.DataFrame":

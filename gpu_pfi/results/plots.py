@@ -1,4 +1,4 @@
-"""Pictures of results. matplotlib is imported only when one is drawn."""
+"""Pictures of results. matplotlib is imported only when one is drawn. Sizes are in inches."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral, Real
@@ -8,64 +8,57 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.errors import nearest_names
-from gpu_pfi.results import canvas, summary as kinds
+from gpu_pfi.results import canvas
 from gpu_pfi.results.display import count, short_names
-from gpu_pfi.results.summary import Kind
-from gpu_pfi.results.result import Result
+from gpu_pfi.results.summary import Summary, largest_first, rank_features, spread
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Members: TypeAlias = Mapping[Hashable, Result]
-"""The results that share one metric, by label."""
+Members: TypeAlias = Mapping[Hashable, Summary]
+"""The summaries of the results that share one metric, by label."""
 
 STYLES = ("bar", "box")
-MAX_POINTS = 5_000
-MAX_CLASSES = 30
 STAGES = ("before the shuffle", "after the shuffle")
 
+# More points or classes than these would only hide each other.
+MAX_POINTS = 5_000
+MAX_CLASSES = 30
 
-def draw_result(
-    result: Result, *, style: str, kind: Kind, top: int | None, ax: "Axes | None"
-) -> "Axes":
+
+def draw_result(summary: Summary, *, style: str, top: int | None, ax: "Axes | None") -> "Axes":
     if style not in STYLES:
         raise ValueError(f"style={style!r} is unknown. {nearest_names(style, STYLES)}")
     _check_top(top)
-    summary = kinds.summarise(result, kind)
-    order = kinds.largest_first(summary.mean)[:top]
-    features = [result.features[position] for position in order]
+    order = largest_first(summary.mean)[:top]
+    features = [summary.features[position] for position in order]
     (ax,) = canvas.panels(ax, (5.6 + canvas.text_width(features), 1.5 + 0.26 * len(features)))
     if style == "bar":
-        _draw_bars(ax, [result], features, kind)
-        note = _error_note([result], features, kind)
+        _draw_bars(ax, [summary], features)
+        note = _error_note([summary], features)
     else:
-        _draw_boxes(ax, summary.repeats[order], kind)
+        _draw_boxes(ax, summary.repeats[order], summary.origin)
         repeats = count(summary.repeats.shape[1], "repeat")
-        note = "Exact values" if result.exact else f"Median, quartiles and range of {repeats}"
+        note = "Exact values" if summary.exact else f"Median, quartiles and range of {repeats}"
     canvas.name_rows(ax, features)
-    title = _title([result], len(features), len(result.features))
-    canvas.caption(ax, title=title, x=f"{_measure(result, kind)}\n{note}")
+    title = _title([summary], len(features), len(summary.features))
+    canvas.caption(ax, title=title, x=f"{summary.measure}\n{note}")
     return ax
 
 
 def draw_comparison(
-    by_metric: Mapping[Hashable, Members],
-    *,
-    by: str,
-    kind: Kind,
-    top: int | None,
-    ax: "Axes | None",
+    panels: list[Members], *, by: str, top: int | None, ax: "Axes | None"
 ) -> "Axes":
     """A panel for each metric. All show the same features, in the same order and colours."""
     _check_top(top)
-    results = [result for members in by_metric.values() for result in members.values()]
-    ranked = kinds.rank_features(results, kind)
+    summaries = [summary for members in panels for summary in members.values()]
+    ranked = rank_features(summaries)
     features = ranked[:top]
     if by == "step":
-        ax = _draw_history(list(by_metric.values()), features, kind, ax)
+        ax = _draw_history(panels, features, ax)
     else:
-        ax = _draw_groups(list(by_metric.values()), features, by, kind, ax)
-    ax.set_title(_title(results, len(features), len(ranked)), loc="left", fontsize="medium")
+        ax = _draw_groups(panels, features, by, ax)
+    ax.set_title(_title(summaries, len(features), len(ranked)), loc="left", fontsize="medium")
     return ax
 
 
@@ -90,7 +83,7 @@ def draw_permuted(
 
 
 def _draw_groups(
-    panels: list[Members], features: list[Hashable], by: str, kind: Kind, ax: "Axes | None"
+    panels: list[Members], features: list[Hashable], by: str, ax: "Axes | None"
 ) -> "Axes":
     labels = [] if by == "metric" else list(dict.fromkeys(key for p in panels for key in p))
     width = 1.6 + 4 * len(panels) + canvas.text_width(features) + canvas.legend_width(labels)
@@ -100,35 +93,31 @@ def _draw_groups(
     colour_of = dict(zip(labels, canvas.colours(len(labels)), strict=True))
     handles: dict[Hashable, object] = {}
     for panel, members in zip(axes, panels, strict=True):
-        results = list(members.values())
+        summaries = list(members.values())
         shades = [colour_of.get(label, "C0") for label in members]
-        handles.update(
-            zip(members, _draw_bars(panel, results, features, kind, shades), strict=True)
-        )
+        handles.update(zip(members, _draw_bars(panel, summaries, features, shades), strict=True))
         canvas.name_rows(panel, features)
         panel.tick_params(labelleft=panel is axes[0])
-        note = _error_note(results, features, kind)
-        canvas.caption(panel, x=f"{_measure(results[0], kind)}\n{note}")
+        note = _error_note(summaries, features)
+        canvas.caption(panel, x=f"{summaries[0].measure}\n{note}")
     if labels:
         canvas.legend(axes[-1], [handles[label] for label in labels], labels, title=by)
     return axes[0]
 
 
-def _draw_history(
-    panels: list[Members], features: list[Hashable], kind: Kind, ax: "Axes | None"
-) -> "Axes":
+def _draw_history(panels: list[Members], features: list[Hashable], ax: "Axes | None") -> "Axes":
     size = (6.4 + canvas.legend_width(features), max(4, 2.8 * len(panels)))
     axes = canvas.panels(ax, size, rows=len(panels))
-    origin = kinds.no_effect(kind)
     for panel, members in zip(axes, panels, strict=True):
-        results = list(members.values())
+        summaries = list(members.values())
+        origin = summaries[0].origin
         if all(isinstance(step, Real) for step in members):
             steps = np.array(list(members))
             panel.locator_params(axis="x", integer=True, min_n_ticks=1)
         else:
             steps = np.arange(len(members))
             panel.set_xticks(steps, short_names(list(members)), **canvas.LITERAL)
-        means = np.array([_means_and_spans(result, features, kind)[0] for result in results])
+        means = np.array([_means_and_spans(summary, features)[0] for summary in summaries])
         far = canvas.beyond(origin, means)
         marker = "o" if len(steps) <= 30 else None
         lines = [
@@ -138,7 +127,7 @@ def _draw_history(
         canvas.mark_infinite(panel, steps[np.isposinf(means).any(axis=1)], far)
         panel.axhline(origin, color="0.5", linewidth=0.8, zorder=1)
         panel.grid(axis="y", color="0.9")
-        canvas.caption(panel, x="Step", y=_measure(results[0], kind).replace(" when", "\nwhen"))
+        canvas.caption(panel, x="Step", y=summaries[0].measure.replace(" when", "\nwhen"))
         if panel is axes[0]:
             canvas.legend(panel, lines, features)
     return axes[0]
@@ -146,17 +135,16 @@ def _draw_history(
 
 def _draw_bars(
     ax: "Axes",
-    results: Sequence[Result],
+    summaries: Sequence[Summary],
     features: list[Hashable],
-    kind: Kind,
     colours: Sequence[object] = ("C0",),
 ) -> list[object]:
-    """A bar for each result in each feature's row. Returns a legend handle for each result."""
-    origin = kinds.no_effect(kind)
-    measured = [_means_and_spans(result, features, kind) for result in results]
+    """Draw a bar for each summary in each feature's row, and return their legend handles."""
+    origin = summaries[0].origin
+    measured = [_means_and_spans(summary, features) for summary in summaries]
     far = canvas.beyond(origin, *(values for pair in measured for values in pair))
-    height = 0.76 / len(results)
-    first_rows = np.arange(len(features)) - height * (len(results) - 1) / 2
+    height = 0.76 / len(summaries)
+    first_rows = np.arange(len(features)) - height * (len(summaries) - 1) / 2
     ax.axvline(origin, color="0.5", linewidth=0.8)
     return [
         canvas.bars(
@@ -166,8 +154,7 @@ def _draw_bars(
     ]
 
 
-def _draw_boxes(ax: "Axes", repeats: HostArray, kind: Kind) -> None:
-    origin = kinds.no_effect(kind)
+def _draw_boxes(ax: "Axes", repeats: HostArray, origin: float) -> None:
     far = canvas.beyond(origin, repeats)
     rows = np.arange(len(repeats))
     ax.axvline(origin, color="0.5", linewidth=0.8)
@@ -207,7 +194,7 @@ def _draw_probabilities(
     shown = present
     if len(present) > MAX_CLASSES:
         falls = np.bincount(position, stages[0] - stages[1]) / sizes
-        shown = present[kinds.largest_first(falls)[:MAX_CLASSES]]
+        shown = present[largest_first(falls)[:MAX_CLASSES]]
         title += f"\nThe {MAX_CLASSES} most affected of {len(present):,} classes"
     names = [classes[int(member)] for member in shown]
     (ax,) = canvas.panels(ax, (7.4 + canvas.text_width(names), 1.8 + 0.36 * len(shown)))
@@ -229,52 +216,36 @@ def _check_top(top: object) -> None:
         raise ValueError(f"top must be a whole number from 1 up, or None for all; got {top!r}.")
 
 
-def _means_and_spans(
-    result: Result, features: list[Hashable], kind: Kind
-) -> tuple[HostArray, HostArray]:
+def _means_and_spans(summary: Summary, features: list[Hashable]) -> tuple[HostArray, HostArray]:
     """These features' importances, and the ends of their error bars."""
-    _, mean, std, spans = kinds.summarise(result, kind)
+    mean, spans = summary.mean, summary.interval
     if spans is None:
+        std = spread(summary.repeats)
         reach = np.where(np.isfinite(std), std, 0)
         spans = np.column_stack([mean - reach, mean + reach])
-    return kinds.pick(mean, result.features, features), kinds.pick(spans, result.features, features)
+    return summary.pick(mean, features), summary.pick(spans, features)
 
 
-def _title(results: Sequence[Result], shown: int, total: int) -> str:
-    conditional = all(result.conditional for result in results)
+def _title(summaries: Sequence[Summary], shown: int, total: int) -> str:
+    conditional = all(summary.conditional for summary in summaries)
     title = "Conditional permutation importance" if conditional else "Permutation importance"
     if shown == total:
         return title
     return f"{title}\nTop {shown:,} of {total:,} features; {total - shown:,} left out"
 
 
-def _measure(result: Result, kind: Kind) -> str:
-    (metric,) = short_names([result.metric])
-    if kind == "absolute":
-        return f"Absolute change in {metric} when shuffled"
-    if kind == "difference":
-        return f"{'Fall' if result.greater_is_better else 'Rise'} in {metric} when shuffled"
-    if result.best == 0:
-        loss = f"-{metric}" if result.greater_is_better else metric
-    elif result.greater_is_better:
-        loss = f"({result.best:g} - {metric})"
-    else:
-        loss = f"({metric} - {result.best:g})"
-    return f"Ratio of {loss} when shuffled to its baseline"
-
-
-def _error_note(results: Sequence[Result], features: list[Hashable], kind: Kind) -> str:
+def _error_note(summaries: Sequence[Summary], features: list[Hashable]) -> str:
     """What the error bars are."""
     notes = []
-    for result in results:
-        repeats = result.scores.shape[1]
-        if result.interval is not None and result.confidence is not None:
-            notes.append(f"Lines: {100 * result.confidence:g}% confidence interval")
-            means, spans = _means_and_spans(result, features, kind)
+    for summary in summaries:
+        repeats = summary.repeats.shape[1]
+        if summary.interval is not None and summary.confidence is not None:
+            notes.append(f"Lines: {100 * summary.confidence:g}% confidence interval")
+            means, spans = _means_and_spans(summary, features)
             if np.isnan(spans[~np.isnan(means)]).any():
                 notes.append("A bar with no line has no interval")
         elif repeats > 1:
             notes.append(f"Lines: ± 1 standard deviation over {repeats:,} repeats")
         else:
-            notes.append("Exact values" if result.exact else "One repeat")
+            notes.append("Exact values" if summary.exact else "One repeat")
     return "\n".join(dict.fromkeys(notes))

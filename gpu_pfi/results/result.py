@@ -8,83 +8,126 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.pickling import Pickled
-from gpu_pfi.results import display, summary as kinds
-from gpu_pfi.results.summary import Kind
+from gpu_pfi.results import display, plots
+from gpu_pfi.results.summary import Kind, Summary, check_kind, largest_first, scaled, shares, spread
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
+ROUNDING = 1e-13
+"""This is a few hundred float64 roundings, and less than one row of any sample in memory."""
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Result(Pickled):
-    """Permutation importances, and how they were measured. Holds host data only, and pickles.
+    """Permutation importances, and how they were measured. It holds host data only, and pickles.
 
     Importance is how much worse the metric gets, so larger means more important for errors and
     scores alike. Arrays are in the order of `features`; tables and plots put the largest first.
+
+    Attributes
+    ----------
+    features
+        The names of the features or groups. An array's columns are named by their positions.
+    importances
+        (features, repeats): how much worse than `baseline` each of the `scores` is.
+    importances_mean, importances_std
+        (features,): their mean and standard deviation over repeats. The deviation is the noise of
+        the shuffles, not a confidence interval.
+    baseline
+        The metric with nothing shuffled.
+    scores
+        (features, repeats): the metric with that feature shuffled. It has one column if `exact`.
+    metric, greater_is_better
+        The metric's name, and whether it is a score or an error.
+    best
+        The metric's best value, from which losses are measured. None if it is not known.
+    pos_label
+        The class that the metric scored against the rest, or None.
+    confidence
+        The level of the intervals. It and the next three are None unless it was passed.
+    interval
+        (features, 2): the lower and upper bound of each mean importance. They are NaN where the
+        rows cannot bear an interval.
+    interval_reasons
+        A dict of each feature whose bounds are NaN to the reason.
+    ratio_interval
+        (features, 2): the bounds of the ratio of shuffled to baseline loss, if that is above 0.
+    row_importances
+        (rows, features): each row's part, if `per_row=True` was passed. Its weighted mean over the
+        rows is `importances_mean`.
+    n_rows, rows
+        How many rows were scored, and their positions in X. `rows` is None if all were used.
+    exact, conditional
+        Whether `n_repeats="exact"` was passed, and whether the shuffles were conditional.
+    seed
+        Passing it again repeats the run.
+    device, engine
+        Where and how the shuffled rows were predicted.
+    engine_reason
+        Why no fast engine ran, or None.
+
+    Methods
+    -------
+    to_frame(kind="difference")
+        A pandas table of the importances, as a "difference", "ratio" or "absolute" difference.
+    varimp()
+        The same in the layout of H2O's table.
+    plot(style="bar", kind="difference", top=20, ax=None)
+        Bars or boxes, drawn with matplotlib.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_pfi import permutation_importance
+    >>> X = np.random.default_rng(0).normal(size=(200, 3))
+    >>> def model(X):
+    ...     return X[:, 0] + 3 * X[:, 2]
+    >>> result = permutation_importance(model, X, model(X), metric="mse", n_repeats=4, seed=0)
+    >>> result.features, result.baseline, result.importances.shape
+    ([0, 1, 2], 0.0, (3, 4))
+    >>> result.to_frame().index.tolist()
+    [2, 0, 1]
     """
 
     features: list[Hashable]
     metric: str
     greater_is_better: bool
-
     best: float | None
-    """The metric's best value, from which losses are measured; None where it is not known."""
-
     baseline: float
-    """The metric with nothing shuffled."""
-
     scores: HostArray
-    """(features, repeats): the metric with that feature shuffled. One column if `exact`."""
-
     exact: bool
     n_rows: int
-
     rows: HostArray | None = None
-    """The positions of the rows sampled; None if all were used."""
-
     interval: HostArray | None = None
-    """(features, 2): bounds on the mean importance, at the level `confidence`. They are NaN where
-    the rows cannot bear an interval."""
-
     interval_reasons: dict[Hashable, str] | None = None
-    """With an interval: why, for each feature whose bounds are NaN."""
-
     ratio_interval: HostArray | None = None
-    """(features, 2): bounds on the mean ratio of shuffled to baseline loss, if there is a loss."""
-
     confidence: float | None = None
-
     row_importances: HostArray | None = None
-    """(rows, features), if `per_row` was asked for."""
-
     pos_label: Hashable = None
     conditional: bool = False
-
     seed: int
-    """Passing it again repeats the run."""
-
     device: str
     engine: str
-
     engine_reason: str | None = None
-    """Why no fast engine ran."""
 
     @property
     def importances(self) -> HostArray:
         """(features, repeats): how much worse than the baseline each score is."""
         if self.greater_is_better:
-            return self.baseline - self.scores + 0.0  # adding zero turns -0.0 into 0.0
+            return self.baseline - self.scores + 0.0  # Adding zero turns -0.0 into 0.0.
         return self.scores - self.baseline + 0.0
 
     @property
     def importances_mean(self) -> HostArray:
+        """(features,): the mean over repeats."""
         return np.asarray(self.importances.mean(axis=1))
 
     @property
     def importances_std(self) -> HostArray:
         """The spread over repeats (ddof 0). It is shuffle noise, not a confidence interval."""
-        return kinds.spread(self.importances)
+        return spread(self.importances)
 
     def to_frame(self, kind: Kind = "difference") -> "pd.DataFrame":
         """A pandas table indexed by feature, largest first.
@@ -100,18 +143,18 @@ class Result(Pickled):
         """
         import pandas as pd
 
-        summary = kinds.summarise(self, kind)
-        effects = summary.mean - kinds.no_effect(kind)
+        summary = summarise(self, kind)
+        effects = summary.mean - summary.origin
         columns = {
             "importance": summary.mean,
-            "std": summary.std,
-            "scaled": kinds.scaled(effects),
-            "percentage": 100 * kinds.shares(effects),
+            "std": spread(summary.repeats),
+            "scaled": scaled(effects),
+            "percentage": 100 * shares(effects),
         }
         if summary.interval is not None:
             columns["lower"], columns["upper"] = summary.interval.T
         frame = pd.DataFrame(columns, index=display.index(self.features, "feature"))
-        return frame.take(kinds.largest_first(summary.mean))
+        return frame.take(largest_first(summary.mean))
 
     def varimp(self) -> "pd.DataFrame":
         """H2O's table of absolute differences, indexed by `Variable`.
@@ -125,13 +168,13 @@ class Result(Pickled):
         if len(runs) == 1:
             columns = {
                 "Relative Importance": runs[0],
-                "Scaled Importance": kinds.scaled(runs[0]),
-                "Percentage": kinds.shares(runs[0]),
+                "Scaled Importance": scaled(runs[0]),
+                "Percentage": shares(runs[0]),
             }
         else:
             columns = {f"Run {number}": run for number, run in enumerate(runs, start=1)}
         frame = pd.DataFrame(columns, index=display.index(self.features, "Variable"))
-        return frame.take(kinds.largest_first(runs[0]))
+        return frame.take(largest_first(runs[0]))
 
     def plot(
         self,
@@ -146,12 +189,99 @@ class Result(Pickled):
         Bars carry the confidence interval if there is one, else one standard deviation over
         repeats. Boxes show the repeats themselves. `kind` is as in `to_frame`.
         """
-        from gpu_pfi.results import plots
-
-        return plots.draw_result(self, style=style, kind=kind, top=top, ax=ax)
+        return plots.draw_result(summarise(self, kind), style=style, top=top, ax=ax)
 
     def __repr__(self) -> str:
-        return display.as_text(display.describe(self), self.to_frame())
+        return display.as_text(_describe(self), self.to_frame())
 
     def _repr_html_(self) -> str:
-        return display.as_html(display.describe(self), self.to_frame())
+        return display.as_html(_describe(self), self.to_frame())
+
+
+def summarise(result: Result, kind: Kind) -> Summary:
+    check_kind(kind)
+    repeats, interval = result.importances, result.interval
+    if kind == "ratio":
+        repeats, interval = _ratios(result)
+    elif kind == "absolute":
+        repeats = np.abs(repeats)
+        if interval is not None:
+            lower, upper = interval.T
+            # Shuffle noise lifts a mean of magnitudes above the magnitude of the mean.
+            reach = np.maximum.reduce([-lower, upper, repeats.mean(axis=1)])
+            interval = np.column_stack([np.maximum(lower, -upper).clip(min=0) + 0.0, reach])
+    run = result.confidence, result.exact, result.conditional
+    return Summary(kind, result.features, repeats, interval, *run, _measure(result, kind))
+
+
+def _ratios(result: Result) -> tuple[HostArray, HostArray | None]:
+    """Return each repeat's ratio of shuffled to baseline loss, and the intervals of their means."""
+    if result.best is None:
+        raise ValueError(
+            f"kind='ratio' divides losses, and the score {result.metric!r} has no known best "
+            "value to measure a loss from. Use kind='difference', or a metric that is an error."
+        )
+    sign = -1 if result.greater_is_better else 1
+    baseline_loss = sign * (result.baseline - result.best)
+    losses = sign * (result.scores - result.best)
+    least = np.fmin.reduce(losses, axis=None, initial=baseline_loss)
+    # A perfect score, such as an AUC under weights, may miss its best value by rounding.
+    rounding = ROUNDING * abs(result.best)
+    if least < -rounding:
+        raise ValueError(
+            f"kind='ratio' divides losses, and {result.metric!r} has the negative loss {least:g} "
+            "here, so a ratio would not grow with the error. Use kind='difference'."
+        )
+    interval = result.interval
+    if baseline_loss <= rounding:
+        ratios = np.where(losses > rounding, np.inf, np.where(np.isnan(losses), np.nan, 1.0))
+        if interval is not None:  # Other rows may have a loss, of which these say nothing.
+            interval = np.where(interval.any(axis=1, keepdims=True), np.nan, np.ones_like(interval))
+        return ratios, interval
+    if result.ratio_interval is not None:
+        interval = result.ratio_interval
+    elif interval is not None:  # An older pickle has no `ratio_interval`.
+        interval = (1 + interval / baseline_loss).clip(min=0)
+    return losses.clip(min=0) / baseline_loss, interval
+
+
+def _measure(result: Result, kind: Kind) -> str:
+    (metric,) = display.short_names([result.metric])
+    if kind == "absolute":
+        return f"Absolute change in {metric} when shuffled"
+    if kind == "difference":
+        return f"{'Fall' if result.greater_is_better else 'Rise'} in {metric} when shuffled"
+    if result.best == 0:
+        loss = f"-{metric}" if result.greater_is_better else metric
+    elif result.greater_is_better:
+        loss = f"({result.best:g} - {metric})"
+    else:
+        loss = f"({metric} - {result.best:g})"
+    return f"Ratio of {loss} when shuffled to its baseline"
+
+
+def _describe(result: Result) -> list[str]:
+    """The lines above a result's table."""
+    title = "Conditional permutation" if result.conditional else "Permutation"
+    change = "fall" if result.greater_is_better else "rise"
+    lines = [f"{title} importance: the {change} in {result.metric}", describe_run(result)]
+    if result.confidence is not None:
+        lines.append(f"lower and upper bound a {100 * result.confidence:g}% confidence interval")
+    by_reason: dict[str, list[Hashable]] = {}
+    for feature, reason in (result.interval_reasons or {}).items():
+        by_reason.setdefault(reason, []).append(feature)
+    for reason, features in by_reason.items():
+        lines.append(f"No interval for {display.some_names(features)}: {reason}")
+    if result.engine_reason:
+        lines.append(f"No fast engine: {result.engine_reason}")
+    return lines
+
+
+def describe_run(result: Result) -> str:
+    repeats = "exact" if result.exact else display.count(result.scores.shape[1], "repeat")
+    rows = display.count(result.n_rows, "row" if result.rows is None else "sampled row")
+    positive = "" if result.pos_label is None else f", positive class {result.pos_label}"
+    return (
+        f"baseline {result.baseline:.6g}{positive}, {rows}, {repeats}, "
+        f"{result.engine} engine on {result.device}, seed {result.seed}"
+    )

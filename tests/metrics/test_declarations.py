@@ -116,6 +116,25 @@ def test_a_new_metric_has_intervals_and_rows(quartic, device):
     np.testing.assert_allclose(by_rows, result.importances_mean)
 
 
+@pytest.mark.parametrize("n_repeats", [3, "exact"])
+def test_a_new_metric_runs_on_dask(quartic, n_repeats):
+    distributed = pytest.importorskip("distributed")
+    import dask.array as da
+
+    from gpu_pfi.integrations.dask import permutation_importance
+
+    _, X, y = regression(n_rows=30)
+    model, options = Ridge().fit(X, y), {"metric": "quartic", "n_repeats": n_repeats, "seed": 0}
+    # The worker is a thread, so that it sees the new line in the catalogue.
+    with distributed.Client(
+        processes=False, n_workers=1, dashboard_address="127.0.0.1:0", set_as_default=False
+    ) as client:
+        parts = da.from_array(X, (12, 2)), da.from_array(y, 12)
+        result = permutation_importance(model, *parts, client=client, device="cpu", **options)
+    local = gpu_pfi.permutation_importance(model, X, y, device="cpu", **options)
+    np.testing.assert_allclose(result.scores, local.scores, rtol=1e-9)
+
+
 def test_help_names_every_built_in_metric():
     text = inspect.getdoc(gpu_pfi.Metric)
     assert not [name for name in catalogue.BY_NAME if f'"{name}"' not in text]
