@@ -20,8 +20,7 @@ from gpu_pfi.metrics.base import Definition, Scorer, Unsuited
 from gpu_pfi.metrics.catalogue import BY_NAME, LABELS, PROBABILITIES, VALUES
 from gpu_pfi.metrics.custom import METHODS, HostScorer, name_of
 from gpu_pfi.models import Output
-from gpu_pfi.models.adapters.traits import library_of
-from gpu_pfi.models.recognition import exact_class
+from gpu_pfi.models.recognition import exact_class, library_of
 
 # These scorers score the second of two classes, though their functions take no `pos_label`.
 _OF_SECOND_CLASS = "roc_auc", "positive_likelihood_ratio", "neg_negative_likelihood_ratio"
