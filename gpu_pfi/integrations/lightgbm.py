@@ -29,21 +29,36 @@ class ImportanceCallback(Recorder):
     Parameters
     ----------
     X, y
-        The rows to score.
-    every
+        The rows to score, usually held out, in any form that `permutation_importance` takes.
+    every : int
         How many rounds lie between results.
-    on_result
-        Called with `(step, result)`.
-    classes
+    on_result : callable, optional
+        Called with `(step, result)` as each result is made, for example to log it.
+    classes : sequence, optional
         The model's classes, in its order. Needed only if y lacks one of them.
     **options
-        Those of `permutation_importance`. `memory_limit` is 512 MiB unless given.
+        Those of `gpu_pfi.permutation_importance`, such as `metric`, `n_repeats` and `n_samples`.
+        Every step uses the same shuffles. `memory_limit` is 512 MiB unless given.
+
+    Attributes
+    ----------
+    history : Comparison
+        The `Result` of each step of the latest fit. It has `to_frame()` and `plot()`.
 
     Examples
     --------
-    >>> callback = ImportanceCallback(X_valid, y_valid, every=10)  # doctest: +SKIP
-    >>> lightgbm.LGBMClassifier().fit(X, y, callbacks=[callback])  # doctest: +SKIP
-    >>> callback.history.to_frame()  # doctest: +SKIP
+    >>> import numpy as np
+    >>> import lightgbm
+    >>> from gpu_pfi.integrations.lightgbm import ImportanceCallback
+    >>> X = np.random.default_rng(0).normal(size=(400, 3))
+    >>> y = 3 * X[:, 1] + X[:, 2]
+    >>> callback = ImportanceCallback(X[300:], y[300:], every=5, seed=0)
+    >>> model = lightgbm.LGBMRegressor(n_estimators=10, verbose=-1)
+    >>> model = model.fit(X[:300], y[:300], callbacks=[callback])
+    >>> list(callback.history)
+    [5, 10]
+    >>> int(callback.history[10].importances_mean.argmax())
+    1
     """
 
     def __init__(
@@ -58,7 +73,7 @@ class ImportanceCallback(Recorder):
     ) -> None:
         super().__init__(X, y, every=every, on_result=on_result, **options)
         self._classes = checked_classes(classes)
-        self.order = 25  # after the callbacks that log, and before the one that stops early
+        self.order = 25  # It runs after the callbacks that log, and before early stopping at 30.
 
     def __call__(self, env: Any) -> None:
         if env.iteration == env.begin_iteration:
@@ -90,6 +105,6 @@ def _is_first_machine(params: Mapping[str, Any]) -> bool:
     if not machines:
         return True
     first = machines.split(",")[0] if isinstance(machines, str) else next(iter(machines))
-    port = _parameter(params, _PORT, 12400)
+    port = _parameter(params, _PORT, 12400)  # LightGBM's default
     own = {f"{one.address}:{port}" for each in psutil.net_if_addrs().values() for one in each}
     return first.strip() in own

@@ -27,23 +27,52 @@ class ImportanceCallback(Recorder, Callback):  # type: ignore[misc]
     Parameters
     ----------
     X, y
-        The rows to score.
-    every, unit
-        How many optimiser steps, or epochs, lie between results. `history` is keyed by the number
-        of them done.
-    on_result
-        Called with `(step, result)`.
-    output, classes
-        What the module returns, as in `Predictor`. Needed only where the metric leaves it open.
-    forward
-        `forward(module, X)` says how to call the module, as in `Predictor`.
+        The rows to score, usually held out, in any form that `permutation_importance` takes.
+    every : int
+        How many units lie between results. `history` is keyed by the number of them done.
+    unit : {"step", "epoch"}
+        Whether to count optimiser steps or epochs.
+    on_result : callable, optional
+        Called with `(step, result)` as each result is made, for example to log it.
+    output : {"value", "probability", "logit", "label"}, optional
+        What the module returns. It may be left out if `metric` takes values or labels.
+    classes : sequence, optional
+        The labels in y of the output's columns, as in `Predictor`.
+    forward : callable, optional
+        `forward(module, X)` calls the module and returns its predictions, as in `Predictor`.
     **options
-        Those of `permutation_importance`. `memory_limit` is 512 MiB unless given.
+        Those of `gpu_pfi.permutation_importance`, such as `metric`, `n_repeats` and `n_samples`.
+        Every step uses the same shuffles. `memory_limit` is 512 MiB unless given.
+
+    Attributes
+    ----------
+    history : Comparison
+        The `Result` of each step of the latest fit. It has `to_frame()` and `plot()`.
 
     Examples
     --------
-    >>> callback = ImportanceCallback(X, y, every=1, unit="epoch", output="logit")  # doctest: +SKIP
-    >>> Trainer(callbacks=[callback]).fit(module, loader)  # doctest: +SKIP
+    >>> import lightning, torch
+    >>> from gpu_pfi.integrations.lightning import ImportanceCallback
+    >>> class Line(lightning.LightningModule):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.slopes = torch.nn.Parameter(torch.zeros(3))
+    ...     def forward(self, X):
+    ...         return X @ self.slopes
+    ...     def training_step(self, batch):
+    ...         return torch.nn.functional.mse_loss(self(batch[0]), batch[1])
+    ...     def configure_optimizers(self):
+    ...         return torch.optim.SGD(self.parameters(), lr=0.1)
+    >>> X = torch.randn(400, 3, generator=torch.Generator().manual_seed(0))
+    >>> y = 3 * X[:, 1] + X[:, 2]
+    >>> callback = ImportanceCallback(X[300:], y[300:], every=5, output="value", seed=0)
+    >>> trainer = lightning.Trainer(max_steps=10, callbacks=[callback], barebones=True)
+    >>> training = torch.utils.data.TensorDataset(X[:300], y[:300])
+    >>> trainer.fit(Line(), torch.utils.data.DataLoader(training, batch_size=100))
+    >>> list(callback.history)
+    [5, 10]
+    >>> int(callback.history[10].importances_mean.argmax())
+    1
     """
 
     def __init__(

@@ -24,30 +24,45 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
     """Records importances in `history`, for `xgboost.train` and the scikit-learn wrappers.
 
     A step is the number of rounds in the model. Under distributed training rank 0 alone computes.
+    With a custom objective, other than an `XGBClassifier`'s, `metric` must be given.
     A pickle of the callback, or of an estimator that holds it, includes `X` and `y`.
 
     Parameters
     ----------
     X, y
-        The rows to score.
-    every
+        The rows to score, usually held out, in any form that `permutation_importance` takes.
+    every : int
         How many rounds lie between results.
-    on_result
-        Called with `(step, result)`.
-    classes
+    on_result : callable, optional
+        Called with `(step, result)` as each result is made, for example to log it.
+    classes : sequence, optional
         The labels in y of classes 0, 1, ... By default those numbers, or else y's sorted values.
-    missing
+    missing : float, optional
         The number that marks a missing value in X, beside NaN. By default the `missing` of the
         estimator or DMatrix that is trained. A DMatrix that was sliced or loaded has forgotten it,
         so training is refused if X holds a value that may have been its marker.
     **options
-        Those of `permutation_importance`. `memory_limit` is 512 MiB unless given.
+        Those of `gpu_pfi.permutation_importance`, such as `metric`, `n_repeats` and `n_samples`.
+        Every step uses the same shuffles. `memory_limit` is 512 MiB unless given.
+
+    Attributes
+    ----------
+    history : Comparison
+        The `Result` of each step of the latest fit. It has `to_frame()` and `plot()`.
 
     Examples
     --------
-    >>> callback = ImportanceCallback(X_valid, y_valid, every=50)  # doctest: +SKIP
-    >>> xgboost.XGBRegressor(n_estimators=500, callbacks=[callback]).fit(X, y)  # doctest: +SKIP
-    >>> callback.history.plot()  # doctest: +SKIP
+    >>> import numpy as np
+    >>> import xgboost
+    >>> from gpu_pfi.integrations.xgboost import ImportanceCallback
+    >>> X = np.random.default_rng(0).normal(size=(400, 3))
+    >>> y = 3 * X[:, 1] + X[:, 2]
+    >>> callback = ImportanceCallback(X[300:], y[300:], every=5, seed=0)
+    >>> model = xgboost.XGBRegressor(n_estimators=10, callbacks=[callback]).fit(X[:300], y[:300])
+    >>> list(callback.history)
+    [5, 10]
+    >>> int(callback.history[10].importances_mean.argmax())
+    1
     """
 
     def __init__(
@@ -92,7 +107,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
 
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
         # XGBoost keeps its random generator and its link to the other ranks in the thread. In the
-        # training's own, copying a Booster would reseed the one, and a DMatrix wait on the other.
+        # training thread, copying a Booster would reseed it, and a DMatrix would wait for them.
         with ThreadPoolExecutor(1, initializer=for_this_caller()) as thread:
             return thread.submit(lambda: work(self._adapted(model))).result()
 

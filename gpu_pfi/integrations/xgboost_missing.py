@@ -27,12 +27,13 @@ _WRAPPERS = ("xgboost.sklearn", "xgboost.dask", "xgboost.spark")
 
 _SIZES = [*(10.0**digits - 1 for digits in range(2, 10)), float(np.finfo(np.float32).max), np.inf]
 _CUSTOMARY = np.array([0, -1, -9, *_SIZES, *np.negative(_SIZES)], np.float32)
+"""The numbers that people use as markers: 0, -1, runs of nines and the extremes of float32."""
 
 _CHANCE = 1e-3
 """How seldom an ordinary value of a column may be so frequent in X and absent from training."""
 
 _BLOCK = 1 << 20
-"""How many entries of the DMatrix are copied at once."""
+"""How many entries of the DMatrix are copied at once, which bounds the copy to some 8 MiB."""
 
 
 class _Suspects(NamedTuple):
@@ -41,7 +42,7 @@ class _Suspects(NamedTuple):
     customary: HostArray
 
     frequent: HostArray
-    """So frequent that training should have met them too."""
+    """These are so frequent that training should have met them too."""
 
     commonest: HostArray
     """All its values, the commonest first; none if the column has NaN."""
@@ -113,8 +114,13 @@ def _may_have_forgotten(matrix: Any) -> bool:
 
 
 def _refuse_possible_marker(matrix: Any, table: Table) -> None:
+    """Raise ValueError if X holds a likely marker that the training matrix stores nowhere.
+
+    A customary marker is likely if it lies outside its column's range in training. Where that
+    column had gaps, so are a customary marker within the range and any frequent value.
+    """
     if len(table.names) != matrix.num_col():
-        return  # the check of X's columns says so
+        return  # The check of X's columns reports this.
     share = table.n_rows / (table.n_rows + matrix.num_row())
     columns = [_suspects(column, share) for column in _numbers(table)]
     sought = np.unique(np.concatenate([values for each in columns for values in each]))

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.models.forms import Forest, Linear
-from gpu_pfi.models.torch_modules import HeldModules
+from gpu_pfi.models.torch_modules import TorchModules
 
 Output: TypeAlias = Literal["value", "probability", "decision", "logit", "label"]
 """What a model can be asked for. For n rows, each is a NumPy or CuPy array of shape (n, k).
@@ -61,8 +61,10 @@ class Model(ABC):
     """Known to predict each row independently of the others and to leave its input alone."""
 
     def for_data(self, rows: Callable[[], Any]) -> "Model":
-        """The model for the data that `rows()` gives whole. What it decides from that holds for
-        every later call, whichever rows the call has."""
+        """Return the model prepared for the data set, all of which `rows()` gives.
+
+        What it decides here, such as a network's input dtype, holds for every later batch.
+        """
         return self
 
     def is_network_of(self, X: Any) -> bool:
@@ -87,9 +89,9 @@ class Model(ABC):
         return self
 
     def predicting(self) -> AbstractContextManager[object]:
-        """Held around all the predictions of one run. Any torch module in the model evaluates."""
-        return nullcontext() if self.rowwise else self._held_modules.evaluating()
+        """The context for all of a run's predictions. It puts torch modules in eval mode."""
+        return nullcontext() if self.rowwise else self._torch_modules.evaluating()
 
     @cached_property
-    def _held_modules(self) -> HeldModules:
-        return HeldModules(self.original)
+    def _torch_modules(self) -> TorchModules:
+        return TorchModules(self.original)

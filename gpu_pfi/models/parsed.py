@@ -14,7 +14,10 @@ Found = TypeVar("Found")
 
 
 class ParsedModel:
-    """Each part is read when first asked for. Data sets with the same columns can share one."""
+    """A model's pipeline split and flat form, each read when it is first asked for.
+
+    Data sets with the same columns can share one.
+    """
 
     def __init__(self, model: Model, names: Sequence[Hashable]) -> None:
         self.model, self._names = model, names
@@ -23,6 +26,7 @@ class ParsedModel:
 
     @property
     def split(self) -> Split | None:
+        """The steps that work column by column, and the rest; None if there are none to cut."""
         return None if isinstance(self._split, Unsupported) else self._split
 
     @cached_property
@@ -31,12 +35,14 @@ class ParsedModel:
 
     @cached_property
     def form(self) -> Forest | Linear | Unsupported:
-        """The flat form of the last step, or the reason why there is none."""
+        """The flat form of the last step, or the reason why there is none: `engine_reason`."""
         if isinstance(self._split, Unsupported):
             return self._split
         return _or_reason(self._read)
 
     def _read(self) -> Forest | Linear:
+        if self.split and self.split.reason:
+            raise Unsupported(self.split.reason)
         whole = self.model.original
         final = self.split.final if self.split else whole
         return self.model.complete_form(read(final, whole, self._names))

@@ -1,19 +1,57 @@
-"""Recognising a library's own classes, and looking inside scikit-learn's wrappers."""
+"""Recognising a library's own classes, and looking inside scikit-learn's wrappers.
+
+A shortcut may rest only on a class that we know. A subclass, or an instance with a method of its
+own, may predict in any way, so it is not recognised.
+"""
 
 import inspect
 import sys
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.errors import Unsupported
 
+
+class _Wrapper(NamedTuple):
+    """Classes of scikit-learn that hand X on, unchanged, to the estimators in `attribute`."""
+
+    module: str
+    classes: tuple[str, ...]
+    attribute: str
+
+    transparent: bool = False
+    """Whether they return the inner estimator's predictions unchanged too."""
+
+
+_WRAPPERS = (
+    _Wrapper("model_selection._search", ("BaseSearchCV",), "best_estimator_", transparent=True),
+    _Wrapper("frozen", ("FrozenEstimator",), "estimator", transparent=True),
+    _Wrapper("model_selection", ("FixedThresholdClassifier",), "estimator_"),
+    _Wrapper("model_selection", ("TunedThresholdClassifierCV",), "estimator_"),
+    _Wrapper("compose", ("TransformedTargetRegressor",), "regressor_"),
+    _Wrapper("calibration", ("CalibratedClassifierCV",), "calibrated_classifiers_"),
+    _Wrapper("calibration", ("_CalibratedClassifier",), "estimator"),
+    _Wrapper("ensemble", ("VotingClassifier", "VotingRegressor"), "estimators_"),
+    _Wrapper("ensemble", ("StackingClassifier", "StackingRegressor"), "estimators_"),
+    _Wrapper("multiclass", ("OneVsRestClassifier",), "estimators_"),
+    _Wrapper("multioutput", ("MultiOutputClassifier", "MultiOutputRegressor"), "estimators_"),
+)
+
+# Where a regressor keeps what makes its prediction. It goes by scikit-learn's naming convention,
+# since bags, chains and the like change X and so are not among the wrappers. The first name that is
+# there counts: an ensemble also keeps a template, and a stack's last model rescales the others.
+_PREDICTING = "best_estimator_", "final_estimator_", "regressor_", "estimators_", "estimator_"
+
+# A frozen estimator's class has none of these, so an instance's own would hide no method.
+_METHODS = frozenset({"transform", "predict", "predict_proba", "decision_function"})
+
 _BOOSTING = ("xgboost", "lightgbm", "catboost")
 _PLAIN_DATA = {type(None), bool, int, float, str}
 
-# Attributes that serve only to fit or score, or hold data, or hold very many of its own trees.
+# These attributes serve only to fit or score, or hold data or very many of the model's own trees.
 _NOT_CALLED = {
     *("cv", "cv_results_", "dtype", "importance_getter", "refit", "score_func", "scorer_"),
     *("scoring", "param_distributions", "param_grid", "vocabulary_", "_predictors"),
@@ -32,78 +70,73 @@ def library_of(thing: object) -> str:
 
 
 def exact_name(model: object) -> str:
-    """`package.Class` of the object's own class. Refuses an instance that replaces a method."""
+    """`package.Class` of the object's own class. Raises `Unsupported` if a method is replaced."""
     kind = type(model)
-    for name, value in getattr(model, "__dict__", {}).items():
-        if callable(value) and callable(getattr(kind, name, None)):
-            raise Unsupported(f"this {kind.__name__} has its own {name} method")
-    return f"{kind.__module__.partition('.')[0]}.{kind.__qualname__}"
-
-
-_SEARCHES = {"GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV"}
-_METHODS = ("transform", "predict", "predict_proba", "decision_function")
+    if method := _replaced_method(model):
+        raise Unsupported(f"this {kind.__name__} has its own {method} method")
+    return f"{library_of(kind)}.{kind.__qualname__}"
 
 
 def exact_class(estimator: object) -> str | None:
-    """The name of an unaltered scikit-learn object's class; None for a subclass or a stranger."""
-    kind = type(estimator)
-    if not str(kind.__module__).startswith("sklearn."):
-        return None
-    patched = getattr(estimator, "__dict__", {}).keys() & _METHODS
-    return None if patched else kind.__name__
+    """The name of an unaltered scikit-learn object's class, or None for any other object."""
+    known = library_of(type(estimator)) == "sklearn" and not _replaced_method(estimator)
+    return type(estimator).__name__ if known else None
 
 
-def flat_steps(estimator: Any) -> list[Any]:
-    """The estimators that data passes through, in order, with every wrapper taken off."""
-    name = exact_class(estimator)
-    if name == "Pipeline":
-        return [inner for _, step in estimator.steps for inner in flat_steps(step)]
-    if name == "FrozenEstimator":
-        return flat_steps(estimator.estimator)
-    if name in _SEARCHES and hasattr(estimator, "best_estimator_"):
-        return flat_steps(estimator.best_estimator_)
-    return [estimator]
-
-
-def is_passthrough(step: object) -> bool:
-    return step is None or (isinstance(step, str) and step == "passthrough")
-
-
-# scikit-learn's objects that hand X on as it is: module, classes, the attribute that receives it.
-_WRAPPERS = (
-    ("sklearn.model_selection._search", ("BaseSearchCV",), "best_estimator_"),
-    ("sklearn.model_selection", ("FixedThresholdClassifier",), "estimator_"),
-    ("sklearn.model_selection", ("TunedThresholdClassifierCV",), "estimator_"),
-    ("sklearn.frozen", ("FrozenEstimator",), "estimator"),
-    ("sklearn.compose", ("TransformedTargetRegressor",), "regressor_"),
-    ("sklearn.calibration", ("CalibratedClassifierCV",), "calibrated_classifiers_"),
-    ("sklearn.calibration", ("_CalibratedClassifier",), "estimator"),
-    ("sklearn.ensemble", ("VotingClassifier", "VotingRegressor"), "estimators_"),
-    ("sklearn.ensemble", ("StackingClassifier", "StackingRegressor"), "estimators_"),
-    ("sklearn.multiclass", ("OneVsRestClassifier",), "estimators_"),
-    ("sklearn.multioutput", ("MultiOutputClassifier", "MultiOutputRegressor"), "estimators_"),
-)
-
-
-def receivers(model: Any) -> list[Any] | None:
-    if callable(model) and hasattr(model, "__self__"):
-        return [model.__self__] if getattr(model, "__name__", "").startswith("predict") else None
-    if not type(model).__module__.startswith("sklearn.") or getattr(model, "passthrough", False):
-        return None
-    if is_instance(model, "sklearn.pipeline", "Pipeline"):
-        return [step for _, step in model.steps if not isinstance(step, str | None)][:1]
-    if is_instance(model, "sklearn.pipeline", "FeatureUnion"):
-        return [step for _, step in model.transformer_list]
-    for module, classes, attribute in _WRAPPERS:
-        if is_instance(model, module, *classes) and hasattr(model, attribute):
-            inner = getattr(model, attribute)
-            return inner if isinstance(inner, list) else [inner]
+def _replaced_method(model: object) -> str | None:
+    attributes: dict[str, object] = getattr(model, "__dict__", {})
+    for name, value in attributes.items():
+        if name in _METHODS or (callable(value) and callable(getattr(type(model), name, None))):
+            return name
     return None
 
 
-# Where scikit-learn's wrappers keep what makes their prediction. The first that is there counts,
-# since an ensemble also keeps an unfitted template, and a stack's last model rescales the others.
-_PREDICTING = "best_estimator_", "final_estimator_", "regressor_", "estimators_", "estimator_"
+def _wrapper_of(model: Any) -> _Wrapper | None:
+    """The row of the table for a fitted wrapper, or for a subclass of one."""
+    for wrapper in _WRAPPERS:
+        matches = is_instance(model, f"sklearn.{wrapper.module}", *wrapper.classes)
+        if matches and hasattr(model, wrapper.attribute):
+            return wrapper
+    return None
+
+
+def step_path(outer: str, name: str) -> str:
+    """A nested step's name, as `get_params` writes it."""
+    return f"{outer}__{name}" if outer else name
+
+
+def named_steps(estimator: Any, path: str = "") -> list[tuple[str, Any]]:
+    """The name and the estimator of each step that data passes through, in order.
+
+    Pipelines, searches and frozen estimators are opened, and "passthrough" steps are left out.
+    """
+    if estimator is None or (isinstance(estimator, str) and estimator == "passthrough"):
+        return []
+    name = exact_class(estimator)
+    if name == "Pipeline":
+        nested = (named_steps(step, step_path(path, label)) for label, step in estimator.steps)
+        return [step for steps in nested for step in steps]
+    if name and (wrapper := _wrapper_of(estimator)) and wrapper.transparent:
+        return named_steps(getattr(estimator, wrapper.attribute), path)
+    return [(path, estimator)]
+
+
+def input_estimators(model: Any) -> list[Any]:
+    """The estimators in a model that get X itself, and so were fitted on its columns."""
+    if callable(model) and hasattr(model, "__self__"):
+        is_prediction = getattr(model, "__name__", "").startswith("predict")
+        inner = [model.__self__] if is_prediction else None
+    elif library_of(type(model)) != "sklearn" or getattr(model, "passthrough", False):
+        inner = None
+    elif is_instance(model, "sklearn.pipeline", "Pipeline"):
+        inner = [step for _, step in model.steps if not isinstance(step, str | None)][:1]
+    elif is_instance(model, "sklearn.pipeline", "FeatureUnion"):
+        inner = [step for _, step in model.transformer_list]
+    elif wrapper := _wrapper_of(model):
+        inner = _as_list(getattr(model, wrapper.attribute))
+    else:
+        inner = None
+    return [model] if inner is None else [each for part in inner for each in input_estimators(part)]
 
 
 def final_estimators(model: Any) -> list[Any]:
@@ -111,16 +144,20 @@ def final_estimators(model: Any) -> list[Any]:
     inner: Any = None
     if is_instance(model, "sklearn.pipeline", "Pipeline"):
         inner = model.steps[-1][1]
-    elif is_instance(model, "sklearn.frozen", "FrozenEstimator"):
-        inner = model.estimator
+    elif (wrapper := _wrapper_of(model)) and wrapper.transparent:
+        inner = getattr(model, wrapper.attribute)
     elif declared_type(model) != "classifier":
-        ours = library_of(getattr(model, "predict", None)) == "sklearn"
-        names = _PREDICTING if ours else _PREDICTING[:1]
+        # Of other libraries' wrappers, only a search is trusted to follow the convention.
+        is_sklearn = library_of(getattr(model, "predict", None)) == "sklearn"
+        names = _PREDICTING if is_sklearn else _PREDICTING[:1]
         inner = next((getattr(model, name) for name in names if hasattr(model, name)), None)
-    parts = inner if isinstance(inner, list) else [inner]
     # A forest's trees are many, and say nothing that the forest does not.
-    parts = [p for p in parts if hasattr(p, "predict") and not hasattr(p, "tree_")]
+    parts = [p for p in _as_list(inner) if hasattr(p, "predict") and not hasattr(p, "tree_")]
     return [final for part in parts for final in final_estimators(part)] or [model]
+
+
+def _as_list(inner: Any) -> list[Any]:
+    return inner if isinstance(inner, list) else [inner]
 
 
 def predicts_as_shipped(model: Any) -> bool:
@@ -206,7 +243,10 @@ def is_elementwise(function: Any) -> bool:
 
 
 def may_use_gpu(model: Any) -> bool:
-    """For a model that takes host data. A function hides what it holds, so torch is asked too."""
+    """Whether a model that takes host data may still compute on a GPU.
+
+    A function hides what it holds, so any use of CUDA by torch counts too.
+    """
     torch = sys.modules.get("torch")
     return bool(torch and torch.cuda.is_initialized()) or any(
         library_of(part) in ("cuml", "nvforest")

@@ -19,7 +19,7 @@ _holders: Counter[int | str] = Counter()
 _saved: dict[int | str, Any] = {}
 
 
-class HeldModules:
+class TorchModules:
     """The torch modules that a model is or holds."""
 
     def __init__(self, model: object) -> None:
@@ -31,21 +31,23 @@ class HeldModules:
 
     @cached_property
     def _modules(self) -> list[Any]:
-        modules = modules_within(self._model)
+        modules = _modules_within(self._model)
         for module in modules:
-            check_not_recorded_in_training(module)
+            _check_not_recorded_in_training(module)
         # A module is larger than its children, so this puts it before them.
         return sorted(modules, key=lambda module: -len(list(module.modules())))
 
     def evaluating(self) -> AbstractContextManager[object]:
-        """Eval mode. The modes and torch's random state are restored afterwards."""
+        """Hold the modules in eval mode. Their modes and torch's random state are restored."""
         return _evaluating(self._modules) if self._modules else nullcontext()
 
 
 @contextmanager
 def _evaluating(modules: list[Any]) -> Iterator[None]:
+    """Save the modes and generators that no other run holds, and restore those released last."""
     every = {id(part): part for module in modules for part in module.modules()}
-    parts = [part for part in every.values() if hasattr(part, "training")]  # Frozen ones have none.
+    # A frozen TorchScript module has no mode.
+    parts = [part for part in every.values() if hasattr(part, "training")]
     generators = _generators(modules)
     keys: list[int | str] = [*map(id, parts), *generators]
     with _lock:
@@ -102,8 +104,8 @@ def _restore_modes(parts: list[Any], modes: dict[int | str, Any]) -> None:
         part.training = modes[id(part)]
 
 
-# Enough for an ensemble in a pipeline behind a decorated method, in a few milliseconds. The search
-# goes breadth first, so these limits cut off only what is far from the model.
+# These limits reach an ensemble in a pipeline behind a decorated method, in a few milliseconds. The
+# search goes breadth first, so they cut off only what is far from the model.
 _MOST_STEPS = 8
 _MOST_OBJECTS = 10_000
 _MOST_ITEMS = 256
@@ -116,7 +118,7 @@ _LIBRARIES = sys.stdlib_module_names | {
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 
 
-def modules_within(root: object) -> list[Any]:
+def _modules_within(root: object) -> list[Any]:
     """The modules in closures, defaults, globals that code names, attributes and containers."""
     if "torch" not in sys.modules:
         return []
@@ -127,16 +129,16 @@ def modules_within(root: object) -> list[Any]:
             if is_instance(value, "torch.nn", "Module"):
                 found.append(value)
             elif steps < _MOST_STEPS and len(seen) < _MOST_OBJECTS:
-                for held in _held_by(value):
+                for held in _references(value):
                     if type(held) not in _PLAIN and id(held) not in seen:
                         seen[id(held)] = held
                         queue.append((held, steps + 1))
     return found
 
 
-def _held_by(value: Any) -> Iterable[Any]:
+def _references(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):
-        return _held_by_function(value)
+        return _references_function(value)
     if isinstance(value, MethodType):
         return value.__self__, value.__func__
     if isinstance(value, partial):
@@ -155,7 +157,7 @@ def _held_by(value: Any) -> Iterable[Any]:
     return held
 
 
-def _held_by_function(function: FunctionType) -> Iterator[Any]:
+def _references_function(function: FunctionType) -> Iterator[Any]:
     held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
@@ -185,7 +187,7 @@ _Call = tuple[str, dict[str, Any]]
 """An operator's name, and its arguments by name."""
 
 
-def check_not_recorded_in_training(module: Any) -> None:
+def _check_not_recorded_in_training(module: Any) -> None:
     for name, arguments in _recorded_calls(module):
         if _trains(arguments):
             raise ValueError(
@@ -203,6 +205,8 @@ def fixed_input_shape(module: Any) -> tuple[int, ...] | None:
 
 
 def _trains(arguments: dict[str, Any]) -> bool:
+    """Whether a recorded call drops values at random or updates running statistics."""
+
     def is_positive(name: str) -> bool:
         return isinstance(arguments.get(name), float) and arguments[name] > 0
 
@@ -220,7 +224,7 @@ def _recorded_calls(module: Any) -> Iterator[_Call]:
     for node in _fx_nodes(module):
         schema = getattr(node.target, "_schema", None)
         names = [argument.name for argument in schema.arguments] if schema else []
-        if getattr(node.target, "__name__", None) == "batch_norm":  # of torch.nn.functional
+        if getattr(node.target, "__name__", None) == "batch_norm":  # This one has no schema.
             names = ["input", "running_mean"]
         name = getattr(node.target, "__name__", str(node.target))
         yield name, dict(zip(names, node.args, strict=False)) | dict(node.kwargs)

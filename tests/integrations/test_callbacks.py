@@ -1,6 +1,7 @@
 """Callbacks give a plain call's results, and training cannot tell that they are there."""
 
 import copy
+import doctest
 import importlib
 import pickle
 import random
@@ -507,6 +508,14 @@ def fit_network(callbacks, classes=0, **settings):
 
 # Lightning advises on workers and modes, and uses parts of torch that are on their way out.
 lightning_advice = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*LeafSpec")
+
+
+@lightning_advice
+@pytest.mark.parametrize("name", ["xgboost", "lightgbm", "lightning"])
+def test_the_example_in_the_help_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcome = doctest.testmod(sys.modules[library(name)[1].__module__])
+    assert outcome.attempted and not outcome.failed
 
 
 @lightning_advice

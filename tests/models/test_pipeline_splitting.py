@@ -15,7 +15,10 @@ from sklearn.kernel_approximation import RBFSampler
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.svm import SVR
 
+import gpu_pfi
+from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.pipelines import split_pipeline
 from tests.support.pipeline_cases import CASES, dense, fitted, mixed, usual_columns
 
@@ -25,6 +28,11 @@ PARTLY_SPLIT = {"mixing_after_scaling", "function_after_encoding"}
 
 def names_of(X):
     return list(X.columns) if hasattr(X, "columns") else range(X.shape[1] if X.ndim > 1 else 1)
+
+
+def assert_not_split(model, names, reason):
+    with pytest.raises(Unsupported, match=reason):
+        split_pipeline(model, names)
 
 
 def as_array(X):
@@ -67,7 +75,10 @@ def test_each_transformed_column_follows_its_source_alone(name):
 @pytest.mark.parametrize("name", sorted(UNSPLIT))
 def test_a_model_that_mixes_from_the_start_is_not_split(name):
     model, X, _, _ = CASES[name](0)
-    assert split_pipeline(model, names_of(X)) is None
+    if name == "transformed_target":
+        assert split_pipeline(model, names_of(X)) is None
+    else:
+        assert_not_split(model, names_of(X), r"step .* (mixes columns|is not known)")
 
 
 @pytest.mark.parametrize("name", ["steps_that_write_in_place", "sparse_input", "bins_and_splines"])
@@ -86,7 +97,7 @@ def test_threads_transform_blocks_without_changing_rows_or_model(name):
 def test_columns_chosen_by_name_are_found_in_any_order():
     model, X, _, _ = CASES["one_hot_forest"](0)
     assert_sources_hold(model, X[X.columns[::-1]].drop(columns="note").assign(extra=1.0))
-    assert split_pipeline(model, names_of(X.drop(columns="city"))) is None
+    assert_not_split(model, names_of(X.drop(columns="city")), "columns that are missing")
 
 
 def test_steps_fitted_apart_on_another_order_are_not_traced_by_position():
@@ -137,7 +148,7 @@ def test_a_mixing_step_is_traced_only_within_one_raw_column(mixer):
         return fitted(model, 0, dense)[:2]
 
     assert_sources_hold(*build([2]))
-    assert split_pipeline(build([2, 3])[0], range(5)) is None
+    assert_not_split(build([2, 3])[0], range(5), "mixes columns")
 
 
 class Reversed(prep.StandardScaler):
@@ -155,9 +166,41 @@ class Reversed(prep.StandardScaler):
     ],
 )
 def test_an_unknown_step_ends_the_split(step):
-    assert split_pipeline(fitted(make_pipeline(step, Ridge()), 0, dense)[0], range(5)) is None
+    assert_not_split(fitted(make_pipeline(step, Ridge()), 0, dense)[0], range(5), "not known")
     model, X, _ = fitted(make_pipeline(prep.MinMaxScaler(), step, Ridge()), 0, dense)
     assert assert_sources_hold(model, X).final[0] is step
+
+
+class OwnPipeline(Pipeline):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (make_pipeline(PCA(2), Ridge()), "step 'pca' (PCA) mixes columns"),
+        (make_pipeline(prep.MinMaxScaler(), PCA(2), Ridge()), "step 'pca' (PCA) mixes columns"),
+        (
+            GridSearchCV(Pipeline([("mine", Reversed()), ("last", Ridge())]), {}, cv=2),
+            "step 'mine' (Reversed) is not known to work column by column",
+        ),
+        (
+            Pipeline([("prep", make_column_transformer((PCA(1), [0, 1]))), ("last", Ridge())]),
+            "step 'prep__pca' (PCA) mixes columns",
+        ),
+        (
+            Pipeline([("flip", prep.FunctionTransformer(np.fliplr)), ("last", Ridge())]),
+            "step 'flip' (FunctionTransformer) has a function that is not known to work value by",
+        ),
+        (make_pipeline(prep.MinMaxScaler(), SVR()), "SVR is not a class that a fast engine reads"),
+        (OwnPipeline([("last", Ridge())]), "OwnPipeline may run its steps in its own way"),
+    ],
+)
+def test_a_result_names_the_step_that_stopped_a_fast_engine(model, reason):
+    model, X, y = fitted(model, 0, dense)
+    result = gpu_pfi.permutation_importance(model, X, y, n_repeats=1, seed=0)
+    assert result.engine == "stacked"
+    assert reason in result.engine_reason
 
 
 def test_what_is_no_plain_fitted_wrapper_is_not_split():
@@ -167,10 +210,11 @@ def test_what_is_no_plain_fitted_wrapper_is_not_split():
     subclass = fitted(Custom([("scale", prep.StandardScaler()), ("last", Ridge())]), 0, dense)[0]
     patched = fitted(make_pipeline(prep.StandardScaler(), Ridge()), 0, dense)[0]
     assert split_pipeline(patched, range(5)) is not None
-    assert split_pipeline(patched, range(4)) is None
+    assert_not_split(patched, range(4), "another number of columns")
     patched.predict = np.sum
-    unfitted = [make_pipeline(prep.StandardScaler(), Ridge()), GridSearchCV(Ridge(), {})]
-    for model in [subclass, patched, *unfitted, make_pipeline("passthrough"), Ridge(), len, None]:
+    assert_not_split(make_pipeline(prep.StandardScaler(), Ridge()), range(5), "is not fitted")
+    unfitted = GridSearchCV(Ridge(), {})
+    for model in [subclass, patched, unfitted, make_pipeline("passthrough"), Ridge(), len, None]:
         assert split_pipeline(model, range(5)) is None
 
 

@@ -23,7 +23,7 @@ class LightGBMBooster(Function):
 
     gpu = "never"
     rowwise = thread_safe = True
-    sums_to_one = False  # multiclassova
+    sums_to_one = False  # The objective multiclassova gives each class its own sigmoid.
 
     def __init__(self, booster: Any, class_labels: Callable[[int], HostArray] = np.arange) -> None:
         objective = lightgbm_objective(booster)
@@ -33,7 +33,7 @@ class LightGBMBooster(Function):
         else:
             super().__init__(booster, booster.predict, None if objective == "custom" else "value")
             self.off_scale = why_off_scale(booster)
-        self._written = "model.predict"
+        self._in_messages = "model.predict"
         self.feature_names, self.n_features = fitted_columns(booster)
 
     def _call(self, X: Any) -> Any:

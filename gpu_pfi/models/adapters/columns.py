@@ -1,18 +1,18 @@
 """Whether X has the columns that a model was fitted on."""
 
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.models.adapters.functions import Predictor
 from gpu_pfi.models.adapters.outputs import listing
 from gpu_pfi.models.base import Model
-from gpu_pfi.models.recognition import receivers
+from gpu_pfi.models.recognition import input_estimators
 
 
 def fitted_columns(model: Any) -> tuple[list[Hashable] | None, int | None]:
-    """The names and the count of the columns it was fitted on. Names a library made up are None."""
+    """The names and the count of a model's columns. Names that its library made up are None."""
     if is_instance(model, "xgboost", "Booster"):
         return model.feature_names, model.num_features()
     if is_instance(model, "lightgbm", "LGBMModel", "Booster"):
@@ -32,7 +32,7 @@ def fitted_columns(model: Any) -> tuple[list[Hashable] | None, int | None]:
 
 
 def _catboost_names(model: Any) -> dict[int, str]:
-    """By position, with gaps after `drop_unused_features`. An unnamed column gets its number."""
+    """The names by position, with gaps for dropped features. An unnamed column has its number."""
     positions = [*model.get_borders(), *model.get_cat_feature_indices()]
     positions += [*model.get_text_feature_indices(), *model.get_embedding_feature_indices()]
     return dict(zip(sorted(positions), model.feature_names_, strict=True))
@@ -40,16 +40,17 @@ def _catboost_names(model: Any) -> dict[int, str]:
 
 def check_columns(model: Model, names: Sequence[Hashable], named: bool) -> None:
     """Raise ValueError if the model would refuse or misread these columns."""
-    for reader in _first_readers(model.original):
+    whole = model.original
+    for estimator in input_estimators(whole.function if isinstance(whole, Predictor) else whole):
         own = (model.feature_names, model.n_features)
-        fitted, count = own if reader is model.original else fitted_columns(reader)
-        if named and is_instance(reader, "catboost", "CatBoost"):
-            if _catboost_goes_by_name(reader, names):
+        fitted, count = own if estimator is whole else fitted_columns(estimator)
+        if named and is_instance(estimator, "catboost", "CatBoost"):
+            if _catboost_goes_by_name(estimator, names):
                 continue
         elif named and fitted is not None and not _are_positions(names, fitted):
-            _check_names(reader, [str(name) for name in fitted], names)
+            _check_names(estimator, [str(name) for name in fitted], names)
             continue
-        if count not in (None, len(names)) and not _reads_any_shape(reader):
+        if count not in (None, len(names)) and not _reads_any_shape(estimator):
             raise ValueError(f"X has {len(names)} columns, but the model was fitted on {count}.")
 
 
@@ -59,7 +60,7 @@ def _are_positions(names: Sequence[Hashable], fitted: Sequence[Hashable]) -> boo
 
 
 def _catboost_goes_by_name(model: Any, names: Sequence[Hashable]) -> bool:
-    """It looks only for the columns that it uses. Raises ValueError if X lacks one."""
+    """Whether CatBoost finds the columns that it uses by name. Raises if X lacks one of them."""
     fitted, given = _catboost_names(model), set(map(str, names))
     unused = {at for at, borders in model.get_borders().items() if not borders}
     used = {at: name for at, name in fitted.items() if at not in unused}
@@ -71,7 +72,10 @@ def _catboost_goes_by_name(model: Any, names: Sequence[Hashable]) -> bool:
 
 
 def _catboost_numbers_are_names(model: Any, fitted: dict[int, str]) -> bool:
-    """It reports "0" for a column of that name and for one with none, but misses only the first."""
+    """Whether names such as "0" were given in training, rather than made up.
+
+    CatBoost reports both alike, but refuses a row that lacks a name only if the name was given.
+    """
     catboost = sys.modules["catboost"]
     names = [fitted.get(at, str(at)) for at in range(max(fitted) + 1)]
     row = catboost.Pool(
@@ -94,28 +98,19 @@ def _wrong_columns(faults: list[str]) -> ValueError:
     )
 
 
-def _first_readers(model: Any) -> Iterator[Any]:
-    """The objects inside a model that get X itself."""
-    inner = [model.function] if isinstance(model, Predictor) else receivers(model)
-    if inner is None:
-        yield model
-    for receiver in inner or ():
-        yield from _first_readers(receiver)
+def _reads_any_shape(estimator: Any) -> bool:
+    """Such a step counts the second axis, which in three dimensions holds no features."""
+    return is_instance(estimator, "sklearn.preprocessing", "FunctionTransformer")
 
 
-def _reads_any_shape(reader: Any) -> bool:
-    """Its count is the length of the second axis, which in three dimensions holds no features."""
-    return is_instance(reader, "sklearn.preprocessing", "FunctionTransformer")
-
-
-def _check_names(reader: Any, fitted: list[str], names: Sequence[Hashable]) -> None:
-    given = [_spelling(reader, name) for name in names]
+def _check_names(estimator: Any, fitted: list[str], names: Sequence[Hashable]) -> None:
+    given = [_spelling(estimator, name) for name in names]
     if given == fitted:
         return
-    by_name = is_instance(reader, "sklearn.compose", "ColumnTransformer")
+    by_name = is_instance(estimator, "sklearn.compose", "ColumnTransformer")
     if by_name:
-        fitted = _columns_used(reader, fitted)
-    if is_instance(reader, "xgboost", "XGBRanker"):
+        fitted = _columns_used(estimator, fitted)
+    if is_instance(estimator, "xgboost", "XGBRanker"):
         fitted = [name for name in fitted if name != "qid"]
         names = [name for name in names if name != "qid"]
         given = [name for name in given if name != "qid"]
@@ -139,11 +134,11 @@ def _check_names(reader: Any, fitted: list[str], names: Sequence[Hashable]) -> N
     )
 
 
-def _spelling(reader: Any, name: Hashable) -> str:
-    """A column's name as the reader's library stores it."""
-    if isinstance(name, tuple) and is_instance(reader, "xgboost", "Booster", "XGBModel"):
+def _spelling(estimator: Any, name: Hashable) -> str:
+    """A column's name as the estimator's library stores it."""
+    if isinstance(name, tuple) and is_instance(estimator, "xgboost", "Booster", "XGBModel"):
         return " ".join(map(str, name))
-    if is_instance(reader, "lightgbm", "LGBMModel", "Booster"):
+    if is_instance(estimator, "lightgbm", "LGBMModel", "Booster"):
         return str(name).replace(" ", "_")
     return str(name)
 

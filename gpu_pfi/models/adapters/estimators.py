@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import nullcontext
 from functools import cached_property
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from gpu_pfi.models.adapters.outputs import (
     first_largest,
     positions_in,
 )
-from gpu_pfi.models.base import Model, Output
+from gpu_pfi.models.base import Output
 from gpu_pfi.models.recognition import declared_type, final_estimators, is_plain, parts_of
 
 METHODS: dict[Output, str] = {
@@ -36,8 +36,10 @@ METHODS: dict[Output, str] = {
 _SCORES: tuple[Output, ...] = ("probability", "decision")
 
 
-class Estimator(Model):
+class Estimator(task.InferringModel):
     """Each output comes from the estimator's own method for it."""
+
+    _in_messages = "model.predict"
 
     def __init__(self, estimator: Any) -> None:
         self.original = estimator
@@ -77,32 +79,18 @@ class Estimator(Model):
     def off_scale(self) -> str | None:  # type: ignore[override]
         return scales.why_off_scale(self.original)
 
-    def infer_task(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Model:
-        if self.task == "regression" or self.classes is not None:
-            return self
-        if self.task is None and needs is not None and not needs:
-            return self
-        if self.task is None and needs is None and self.off_scale:
+    def _undeclared_output(self, needs: Collection[Output] | None) -> Literal["value", "label"]:
+        if needs is None and self.off_scale:
             raise ValueError(
                 f"{scales.refusal(self.off_scale)} gpu_pfi.Predictor(model.predict, output=...) "
                 "says so too."
             )
-        settled = copy.copy(self)
-        if self.task is None:
-            output = task.bare_output(needs, "model.predict")
-            settled.task = "regression" if output == "value" else "classification"
-            settled.outputs = frozenset({output})
-        if settled.outputs == {"label"}:
-            settled.classes = to_host(labels())
-        elif settled.task == "classification":
-            source = self._score_source()
-            settled.classes = task.infer_classes(
-                to_host(labels()),
-                self._columns(copy.deepcopy(sample()), source).shape[1],
-                f"model.{METHODS[source]}",
-                "probability" if source == "probability" else "logit",
-            )
-        return settled
+        return super()._undeclared_output(needs)
+
+    def _describe_scores(self, X: Any) -> tuple[int, str, str]:
+        source = self._score_source()
+        output = "probability" if source == "probability" else "logit"
+        return self._columns(X, source).shape[1], f"model.{METHODS[source]}", output
 
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
         calls = list(dict.fromkeys(outputs))
@@ -133,8 +121,8 @@ class Estimator(Model):
     def _columns(self, X: Any, output: Output) -> Array:
         n_rows = count_rows(X)
         if isinstance(X, np.ndarray):
-            X = X.view()  # CatBoost marks a column-major array read-only for good
-        config = self._config  # a worker process may not have imported scikit-learn yet
+            X = X.view()  # CatBoost would leave a column-major array read-only.
+        config = self._config  # A worker process may not have imported scikit-learn yet.
         with import_module("sklearn").config_context(**config) if config else nullcontext():
             return as_columns(self._call(X, output), n_rows)
 
@@ -144,7 +132,7 @@ class Estimator(Model):
             return as_numbers(columns, copy=not self.rowwise)
         assert self.classes is not None, "infer_task() comes before predict()"
         if output == "label":
-            remedy = task.undeclared_label_remedy("model.predict")
+            remedy = task.undeclared_label_remedy(self._in_messages)
             return positions_in(self.classes, columns, remedy)
         scores = as_numbers(columns, copy=not self.rowwise)
         check_width(scores, self.classes)

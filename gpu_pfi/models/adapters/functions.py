@@ -1,6 +1,5 @@
 """Models that are one function of X."""
 
-import copy
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -22,12 +21,12 @@ from gpu_pfi.models.adapters.outputs import (
     logits_to_probabilities,
     positions_in,
 )
-from gpu_pfi.models.base import Model, Output
+from gpu_pfi.models.base import Output
 from gpu_pfi.pickling import Pickled
 
 Returns: TypeAlias = Literal["value", "probability", "logit", "label"]
 
-_SERVED: dict[Returns, frozenset[Output]] = {
+_OUTPUTS_OF: dict[Returns, frozenset[Output]] = {
     "value": frozenset({"value"}),
     "probability": frozenset({"probability", "label"}),
     "logit": frozenset({"logit", "decision", "probability", "label"}),
@@ -43,12 +42,16 @@ _LARGEST_LOGIT = 1e36
 class Predictor(Pickled):
     """Says how to call a model, and what it returns.
 
+    Pass one as `model` wherever a function or a torch module returns probabilities or logits, or
+    needs more than `model(X)`. Estimators and Boosters say these things themselves.
+
     Parameters
     ----------
     model : callable or torch.nn.Module
         Takes rows of X and returns shape (n_rows,) or (n_rows, k). With `forward` it may be any
         object. `function` is another name for it.
     output : {"value", "probability", "logit", "label"}
+        What the model returns: estimates of y, scores of its classes, or the classes themselves.
         Probabilities and logits have a column for each class or, with two classes, a lone one for
         the second. With `forward` it may be left out where the metric takes values or labels.
     classes : sequence, optional
@@ -62,8 +65,25 @@ class Predictor(Pickled):
 
     Examples
     --------
-    >>> model = Predictor(lambda X: X[:, 0] - X[:, 1], output="logit", classes=["no", "yes"])
-    >>> model = Predictor(network, forward=lambda network, X: network(X)[0])  # doctest: +SKIP
+    A function that returns the logit of "yes":
+
+    >>> import numpy as np
+    >>> import gpu_pfi
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = np.where(X[:, 0] > 0, "yes", "no")
+    >>> model = gpu_pfi.Predictor(lambda X: 3 * X[:, 0], output="logit", classes=["no", "yes"])
+    >>> result = gpu_pfi.permutation_importance(model, X, y, seed=0)
+    >>> result.metric, result.importances_mean.round(1).tolist()
+    ('auc', [0.5, 0.0])
+
+    A model that returns more than its prediction:
+
+    >>> def network(X):
+    ...     return {"mean": 2 * X[:, 1], "hidden": X}
+    >>> model = gpu_pfi.Predictor(network, output="value", forward=lambda net, X: net(X)["mean"])
+    >>> result = gpu_pfi.permutation_importance(model, X, 2 * X[:, 1], seed=0)
+    >>> (result.importances_mean > 0).tolist()
+    [False, True]
     """
 
     model: Any
@@ -90,8 +110,8 @@ class Predictor(Pickled):
                 f"model must be callable; got {type(model).__name__}. Pass one of its methods, "
                 "such as model.predict, or say how to call it with forward=lambda model, X: ...."
             )
-        if output not in tuple(_SERVED) and not (output is None and forward is not None):
-            raise ValueError(f"output must be one of {list(_SERVED)}; got {output!r}.")
+        if output not in tuple(_OUTPUTS_OF) and not (output is None and forward is not None):
+            raise ValueError(f"output must be one of {list(_OUTPUTS_OF)}; got {output!r}.")
         if classes is not None and output is None:
             raise ValueError("classes needs output='probability', 'logit' or 'label' with it.")
         if classes is not None and output == "value":
@@ -108,7 +128,7 @@ class Predictor(Pickled):
 def _checked_classes(given: Any) -> HostArray:
     classes = to_host(as_array(given))
     if classes.dtype.kind == "U" and not all(isinstance(one, str) for one in given):
-        classes = np.array(given, dtype=object)  # NumPy would turn numbers into text
+        classes = np.array(given, dtype=object)  # NumPy would turn numbers into text.
     if classes.ndim != 1 or len(classes) < 2 or len(set(classes.tolist())) < len(classes):
         raise ValueError(
             f"classes must be a sequence of two or more distinct labels; got {given!r}."
@@ -116,8 +136,8 @@ def _checked_classes(given: Any) -> HostArray:
     return classes.copy()
 
 
-class Function(Model):
-    """One call gives every output. `returns` is None until the metrics have settled it."""
+class Function(task.InferringModel):
+    """One call gives every output. `returns` is None until it is inferred from the metrics."""
 
     sums_to_one = True
 
@@ -132,7 +152,7 @@ class Function(Model):
         self.classes = classes
         self._function = function
         has_forward = isinstance(original, Predictor) and original.forward is not None
-        self._written = "model, forward=forward" if has_forward else "model"
+        self._in_messages = "model, forward=forward" if has_forward else "model"
         self._checked_on_gpu = False
         self._declare(returns)
 
@@ -142,22 +162,10 @@ class Function(Model):
             self.task, self.outputs = None, frozenset()
         else:
             self.task = "regression" if returns == "value" else "classification"
-            self.outputs = _SERVED[returns]
+            self.outputs = _OUTPUTS_OF[returns]
 
-    def infer_task(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Model:
-        if self.task == "regression" or self.classes is not None:
-            return self
-        if self.task is None and needs is not None and not needs:
-            return self
-        settled = copy.copy(self)
-        returns = self._returns or task.bare_output(needs, self._written)
-        settled._declare(returns)
-        if returns == "label":
-            settled.classes = to_host(labels())
-        elif returns != "value":
-            width = self._columns(copy.deepcopy(sample())).shape[1]
-            settled.classes = task.infer_classes(to_host(labels()), width, self._written, returns)
-        return settled
+    def _describe_scores(self, X: Any) -> tuple[int, str, str]:
+        return self._columns(X).shape[1], self._in_messages, str(self._returns)
 
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
         columns = self._columns(X)
@@ -165,15 +173,15 @@ class Function(Model):
             return {"value": as_numbers(columns, copy=not self.rowwise)}
         assert self.classes is not None, "infer_task() comes before predict()"
         if self._returns == "label":
-            remedy = task.undeclared_label_remedy(self._written)
+            remedy = task.undeclared_label_remedy(self._in_messages)
             return {"label": positions_in(self.classes, columns, remedy)}
 
         scores = as_numbers(columns, copy=not self.rowwise)
         check_width(scores, self.classes)
         logits = self._returns == "logit"
         if not logits and not (on_gpu(scores) and self._checked_on_gpu):
-            check_probabilities(scores, sums=self.sums_to_one, function=self._written)
-            self._checked_on_gpu = on_gpu(scores)  # once, since a check waits for the GPU
+            check_probabilities(scores, sums=self.sums_to_one, function=self._in_messages)
+            self._checked_on_gpu = on_gpu(scores)  # A check waits for the GPU, so run one only.
         found: dict[Output, Array] = {}
         if "probability" in outputs:
             found["probability"] = logits_to_probabilities(scores) if logits else scores

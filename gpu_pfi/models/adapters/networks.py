@@ -26,7 +26,8 @@ from gpu_pfi.models.adapters.tensors import (
 from gpu_pfi.models.base import Model
 from gpu_pfi.models.torch_modules import fixed_input_shape
 
-_DENSE_VALUES = 1 << 24  # of a sparse matrix, at a time
+# A sparse matrix is made dense this many values at a time, which is 64 MiB of float32.
+_DENSE_VALUES = 1 << 24
 
 
 def network_of(function: Any) -> Any:
@@ -36,12 +37,12 @@ def network_of(function: Any) -> Any:
 
 
 class Network(Function):
-    """How it is fed is decided once: by `for_data`, or else by the first rows that it meets."""
+    """A torch module. Its input dtype is chosen once, by `for_data` or else from its first rows."""
 
     _survey: Survey | None = None
 
     _dtypes: list[Any]
-    """Those that it may take, best first. Empty if `forward` gets X as it was given."""
+    """The input dtypes that it may take, best first. Empty if `forward` gets X as it was given."""
 
     def __init__(
         self,
@@ -69,11 +70,11 @@ class Network(Function):
             self.gpu_index = self._device.index if on_cuda else None
 
     def for_data(self, rows: Callable[[], Any]) -> Model:
-        informed = copy.copy(self)
-        informed._survey = None
-        if not informed.is_network_of(rows()) and informed.gpu == "able":
-            informed.gpu = "as given"  # A frame would reach the GPU as an array.
-        return informed
+        prepared = copy.copy(self)
+        prepared._survey = None
+        if not prepared.is_network_of(rows()) and prepared.gpu == "able":
+            prepared.gpu = "as given"  # A frame would reach the GPU as an array.
+        return prepared
 
     def is_network_of(self, X: Any) -> bool:
         if self._survey is None:
@@ -82,6 +83,7 @@ class Network(Function):
         return bool(self._dtypes)
 
     def _dtypes_for(self, X: Any, found: Survey) -> list[Any]:
+        """The candidates for `_dtypes`. Raises if X can be given in none without loss."""
         torch, own = sys.modules["torch"], found.dtype
         if found.loss and self._has_forward:
             return [] if own is None or is_frame(X) else [own]
@@ -109,7 +111,7 @@ class Network(Function):
         torch = sys.modules["torch"]
         with nullcontext() if self.gpu_index is None else torch.cuda.device(self.gpu_index):
             if not self.is_network_of(X):
-                return self._answer(X, X)
+                return self._call_module(X, X)
             sparse = is_instance(X, "scipy.sparse", "spmatrix", "sparray")
             pieces = row_blocks(X, _DENSE_VALUES) if sparse else [X]
             return _joined([self._feed(piece) for piece in pieces])
@@ -176,12 +178,14 @@ class Network(Function):
         tensor = tensor.to(device=self._device, dtype=dtype).contiguous()
         shape, n_rows = self._fixed_shape, len(tensor)
         if shape is None or shape[0] == n_rows or shape[1:] != tensor.shape[1:]:
-            return self._answer(X, tensor)
+            return self._call_module(X, tensor)
         # An exported module may take one number of rows only. The first rows fill the last batch.
         rows = sys.modules["torch"].arange(n_rows + -n_rows % shape[0]) % n_rows
-        return _joined([self._answer(X, tensor[some]) for some in rows.split(shape[0])])[:n_rows]
+        return _joined([self._call_module(X, tensor[some]) for some in rows.split(shape[0])])[
+            :n_rows
+        ]
 
-    def _answer(self, X: Any, given: Any) -> Array:
+    def _call_module(self, X: Any, given: Any) -> Array:
         returned = self._function(given)
         if is_instance(returned, "torch", "Tensor") and not is_on_gpu(X):
             returned = returned.cpu()

@@ -16,7 +16,7 @@ NVFOREST_CLASSES = (*_GPU_FORESTS, "CPUForestInferenceClassifier", "CPUForestInf
 class CumlEstimator(Estimator):
     def __init__(self, estimator: Any) -> None:
         super().__init__(estimator)
-        # Fitted with names, it warns of an array that has none.
+        # An estimator that was fitted with names warns about an array, which has none.
         self.gpu = "able" if self.feature_names is None else "as given"
 
     def _call(self, X: Any, output: Output) -> Any:
@@ -25,14 +25,14 @@ class CumlEstimator(Estimator):
         cuda = sys.modules["cupy"].cuda
         cuda.get_current_stream().synchronize()
         predictions = super()._call(X, output)
-        cuda.Stream.ptds.synchronize()  # cuML leaves its last steps queued on this stream
+        cuda.Stream.ptds.synchronize()  # cuML leaves its last steps queued on this stream.
         return predictions
 
 
 class NvForest(Function):
-    """It keeps no class labels, so they are settled from y as a `Predictor`'s are."""
+    """It keeps no class labels, so they are inferred from y as a `Predictor`'s are."""
 
-    sums_to_one = False  # one-vs-rest models
+    sums_to_one = False  # It may hold a one-vs-rest model.
 
     def __init__(self, model: Any) -> None:
         if not hasattr(model, "predict_proba"):
@@ -41,7 +41,7 @@ class NvForest(Function):
             super().__init__(model, lambda X: model.predict_proba(X)[:, 0], "label")
         else:
             super().__init__(model, model.predict_proba, "probability")
-        self._written = "model.predict_proba"
+        self._in_messages = "model.predict_proba"
         self.n_features = model.num_features
         if is_instance(model, "nvforest", *_GPU_FORESTS):
             self.gpu, self.gpu_index = "able", model.device_id

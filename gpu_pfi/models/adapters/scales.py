@@ -36,7 +36,7 @@ CUSTOM_OBJECTIVE = "it has a custom objective, so its values may be margins"
 
 def why_off_scale(model: Any) -> str | None:
     """The clause for `Model.off_scale`; None where nothing is known against the model."""
-    return next(filter(None, map(_of_estimator, final_estimators(model))), None)
+    return next(filter(None, map(_estimator_reason, final_estimators(model))), None)
 
 
 def refusal(off_scale: str) -> str:
@@ -48,7 +48,7 @@ def refusal(off_scale: str) -> str:
     )
 
 
-def _of_estimator(model: Any) -> str | None:
+def _estimator_reason(model: Any) -> str | None:
     declared = declared_type(model)
     if any(hasattr(model, name) for name in _SURVIVAL_METHODS) or any(
         library_of(kind) in _SURVIVAL_LIBRARIES for kind in type(model).__mro__
@@ -59,12 +59,14 @@ def _of_estimator(model: Any) -> str | None:
     if declared == "classifier":
         return None
     if is_instance(model, "xgboost", "Booster", "XGBModel"):
-        return _of_xgboost(model)
+        return _xgboost_reason(model)
     if is_instance(model, "lightgbm", "Booster", "LGBMModel"):
         objective = lightgbm_objective(getattr(model, "booster_", model))
-        return CUSTOM_OBJECTIVE if objective == "custom" else _unless_among(objective, _LIGHTGBM)
+        return (
+            CUSTOM_OBJECTIVE if objective == "custom" else _objective_reason(objective, _LIGHTGBM)
+        )
     if is_instance(model, "catboost", "CatBoost"):
-        return _of_catboost(model)
+        return _catboost_reason(model)
     return None
 
 
@@ -75,13 +77,13 @@ def lightgbm_objective(booster: Any) -> str:
     return found[1] if found else "custom"
 
 
-def _unless_among(objective: str, on_scale: set[str]) -> str | None:
+def _objective_reason(objective: str, on_scale: set[str]) -> str | None:
     if objective in on_scale:
         return None
     return f"its objective is {objective!r}, whose predictions are not known to estimate y"
 
 
-def _of_xgboost(model: Any) -> str | None:
+def _xgboost_reason(model: Any) -> str | None:
     wrapped = is_instance(model, "xgboost", "XGBModel")
     if wrapped and callable(model.objective):
         return CUSTOM_OBJECTIVE
@@ -98,10 +100,10 @@ def _of_xgboost(model: Any) -> str | None:
     forgets = not wrapped or model.base_score is not None
     if objective["name"] == "reg:squarederror" and unestimated and forgets:
         return "its intercept is XGBoost's initial 0.5, which is the sign of a custom objective"
-    return _unless_among(objective["name"], _XGBOOST)
+    return _objective_reason(objective["name"], _XGBOOST)
 
 
-def _of_catboost(model: Any) -> str | None:
+def _catboost_reason(model: Any) -> str | None:
     recorded = dict(model.get_metadata())
     # A sum of models keeps its loss, but no parameters.
     loss = json.loads(recorded.get("params", "{}")).get("loss_function")
@@ -112,4 +114,4 @@ def _of_catboost(model: Any) -> str | None:
     if name in _CATBOOST_LOGARITHMS:
         kind = getattr(model, "_get_default_prediction_type", None)
         return None if kind and kind() == "Exponent" else "it predicts the logarithm of y"
-    return _unless_among(name, _CATBOOST)
+    return _objective_reason(name, _CATBOOST)

@@ -1,17 +1,54 @@
-"""Settling what an output means where the model does not say."""
+"""Inferring the task and the classes of a model that does not declare them."""
 
+import copy
+from abc import abstractmethod
 from collections.abc import Collection
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.models.adapters.outputs import listing
-from gpu_pfi.models.base import Output
+from gpu_pfi.models.base import Model, Output
 
 
-def bare_output(needs: Collection[Output] | None, function: str) -> Literal["value", "label"]:
+class InferringModel(Model):
+    """A model whose task may have to come from the metrics, and its classes from y."""
+
+    _in_messages: str
+    """How an error's advice writes the first argument of `Predictor` for this model."""
+
+    def infer_task(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Self:
+        if self.task == "regression" or self.classes is not None:
+            return self
+        if self.task is None and needs is not None and not needs:
+            return self  # Every metric calls the model itself.
+        inferred = copy.copy(self)
+        if self.task is None:
+            inferred._declare(self._undeclared_output(needs))
+        if inferred.outputs == {"label"}:
+            inferred.classes = to_host(labels())
+        elif inferred.task == "classification":
+            # The model may write to its input.
+            width, function, output = self._describe_scores(copy.deepcopy(sample()))
+            inferred.classes = _infer_classes(to_host(labels()), width, function, output)
+        return inferred
+
+    def _undeclared_output(self, needs: Collection[Output] | None) -> Literal["value", "label"]:
+        return _output_for(needs, self._in_messages)
+
+    def _declare(self, output: Literal["value", "label"]) -> None:
+        self.task = "regression" if output == "value" else "classification"
+        self.outputs = frozenset({output})
+
+    @abstractmethod
+    def _describe_scores(self, X: Any) -> tuple[int, str, str]:
+        """Return the number of columns of scores for X, and the function and the `output` that a
+        `Predictor` of them would have."""
+
+
+def _output_for(needs: Collection[Output] | None, function: str) -> Literal["value", "label"]:
     """What an undeclared output is, by the metrics asked for. `function` is how to write it."""
     if needs is not None and set(needs) == {"value"}:
         return "value"
@@ -38,7 +75,7 @@ def undeclared_label_remedy(function: str) -> str:
     )
 
 
-def infer_classes(labels: HostArray, width: int, function: str, output: str) -> HostArray:
+def _infer_classes(labels: HostArray, width: int, function: str, output: str) -> HostArray:
     """The classes of `width` columns of scores, given the sorted distinct values of y."""
     n_classes = max(width, 2)
     if labels.dtype == bool and n_classes == 2:

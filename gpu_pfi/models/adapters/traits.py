@@ -10,7 +10,7 @@ from gpu_pfi.models.recognition import library_of, parts_of
 
 
 def check_fitted(model: Any) -> None:
-    """Only libraries' estimators are judged: others may keep their state in any way, or none."""
+    """Refuse a known library's unfitted estimator. Others may keep their state in any way."""
     if is_instance(model, "catboost", "CatBoost"):
         fitted = model.is_fitted()
     elif is_instance(model, "xgboost", "Booster"):
@@ -36,6 +36,7 @@ def check_fitted(model: Any) -> None:
 
 
 def takes_gpu_data(parts: list[Any]) -> Literal["never", "as given"]:
+    """`Model.gpu` for an estimator, given its `parts_of`."""
     if any(is_instance(part, "cuml", "Base") for part in parts):
         return "as given"
     base = getattr(sys.modules.get("sklearn.base"), "BaseEstimator", object)

@@ -1,4 +1,4 @@
-"""XGBoost's wrappers and Boosters, predicting on the side that the data is on."""
+"""XGBoost's wrappers and Boosters, predicting on the device that holds the data."""
 
 import copy
 import sys
@@ -23,7 +23,7 @@ _PROBABILITY_OBJECTIVES = ("binary:logistic", "reg:logistic", "binary:hinge", "m
 
 
 class _Boosters:
-    """A booster for each device. Given data from another side, XGBoost warns and copies it."""
+    """A booster for each device, since XGBoost warns about data from another and copies it."""
 
     def __init__(self, booster: Any, device: str) -> None:
         self._original = booster
@@ -108,7 +108,7 @@ class XGBoostModel(Model):
             self.outputs = frozenset({"label"})
         elif self._margins or objective in _PROBABILITY_OBJECTIVES:
             self.outputs = frozenset({"probability", "label"})
-        else:  # the wrapper's `predict_proba` gives raw scores
+        else:  # The scores are raw margins, and the wrapper still predicts class 1 above 0.5.
             self.outputs = frozenset({"decision", "label"})
 
     def complete_form(self, form: Forest | Linear) -> Forest | Linear:
@@ -155,7 +155,7 @@ class XGBoostModel(Model):
         if self._in_place:
             try:
                 return self._predict_in_place(booster, self._unwrapped(X))
-            except TypeError:  # a container with no in-place path, such as a CSC matrix
+            except TypeError:  # The container has no in-place path, as with a CSC matrix.
                 pass
         matrix = sys.modules["xgboost"].DMatrix(
             X, missing=self._missing, feature_types=self._feature_types, enable_categorical=True
@@ -191,6 +191,6 @@ class XGBoostEstimator(Estimator):
             self.gpu = "never"
 
     def _call(self, X: Any, output: Output) -> Any:
-        placed = copy.copy(self.original)
-        placed._Booster = self._boosters.on(_gpu_of(X))
-        return getattr(placed, METHODS[output])(X)
+        on_device = copy.copy(self.original)
+        on_device._Booster = self._boosters.on(_gpu_of(X))
+        return getattr(on_device, METHODS[output])(X)

@@ -1,4 +1,4 @@
-"""Cutting a pipeline after the last step that keeps raw columns apart."""
+"""Cutting a pipeline after the last step that works column by column."""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -10,8 +10,8 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.errors import Unsupported
-from gpu_pfi.models.pipelines.ownership import Columns, trace
-from gpu_pfi.models.recognition import flat_steps, is_passthrough
+from gpu_pfi.models.pipelines.ownership import Columns, refusal, trace
+from gpu_pfi.models.recognition import named_steps
 
 # KBinsDiscretizer changes itself while it transforms, and a user's tokenizer may too.
 _TRANSFORMING = threading.RLock()
@@ -32,39 +32,45 @@ class Split:
     """For each transformed column, the position of the raw column it is made from, or -1 for a
     constant. A raw column that the pipeline drops is not among them."""
 
+    reason: str | None = None
+    """Which step keeps `final` from being the last estimator alone, and why."""
+
 
 def split_pipeline(model: object, names: Sequence[Hashable]) -> Split | None:
     """Split a pipeline, search or frozen estimator; None if there is nothing to take off.
 
-    `names` are the names of X's columns, or their positions.
+    `names` are the names of X's columns, or their positions. Raises `Unsupported` if the very first
+    step is not known to keep the columns apart.
     """
-    *steps, last = flat_steps(model) or [None]
-    if last is model or is_passthrough(last):
+    *steps, (_, last) = named_steps(model) or [("", model)]
+    if last is model:
         return None
     from sklearn import get_config
     from sklearn.pipeline import make_pipeline
 
-    steps = [step for step in steps if not is_passthrough(step)]
     named = all(isinstance(name, str) for name in names)
     columns = Columns(np.arange(len(names)), list(names) if named else None)
-    n_traced = 0
-    for step in steps:
+    front: list[Any] = []
+    reason = None
+    for path, step in steps:
         try:
-            traced = trace(step, columns)
-        except Unsupported:
-            break
-        if not len(traced.sources):
+            traced = trace(step, columns, path)
+            if not len(traced.sources):
+                raise refusal(step, path, "returns no columns")
+        except Unsupported as error:
+            if not front:
+                raise
+            reason = str(error)
             break
         columns = traced
-        n_traced += 1
+        front.append(step)
 
-    front, rest = steps[:n_traced], steps[n_traced:]
-    if rest and not front:
-        return None
+    rest = [step for _, step in steps[len(front) :]]
     return Split(
         final=make_pipeline(*rest, last) if rest else last,
         transform=partial(_transform, front, get_config()) if front else None,
         sources=columns.sources,
+        reason=reason,
     )
 
 

@@ -1,33 +1,48 @@
-"""Fitted models as flat forms. Each family is a module with a table of the classes it reads."""
+"""Fitted models as the flat forms that the fast engines run.
+
+To add a family of models, write one module in this folder and put its name in `_FAMILIES`. The
+module holds a table from `package.Class` to a function that returns a `Forest` or a `Linear`, both
+described in `models/forms.py`::
+
+    def _read(model: Any) -> Linear:
+        require_fitted(model, "slopes_")
+        head = Head(np.float64, links.identity)
+        return Linear(model.slopes_[:, None], np.zeros(1), head, Encoding(dtype=np.float64))
+
+    READERS: dict[str, Reader] = {"library.LineRegressor": _read}
+
+A reader does not import its library, and raises `Unsupported` for any setting that it does not
+know. Nothing else changes: the model is called through its `predict`, `predict_proba` or
+`decision_function`, and each run checks the form against those.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.data.conversion import Names
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.forms import Forest, Linear
-from gpu_pfi.models.readers import (
-    catboost,
-    lightgbm,
-    sklearn_histogram,
-    sklearn_linear,
-    sklearn_trees,
-    xgboost,
-)
 from gpu_pfi.models.readers.base import Reader
 from gpu_pfi.models.readers.encoding import Encoding
-from gpu_pfi.models.recognition import exact_name, flat_steps
+from gpu_pfi.models.recognition import exact_name, named_steps
 
+_FAMILIES = (
+    "catboost",
+    "lightgbm",
+    "sklearn_histogram",
+    "sklearn_linear",
+    "sklearn_trees",
+    "xgboost",
+)
 _READERS: dict[str, Reader] = {
-    **catboost.READERS,
-    **lightgbm.READERS,
-    **sklearn_histogram.READERS,
-    **sklearn_linear.READERS,
-    **sklearn_trees.READERS,
-    **xgboost.READERS,
+    name: reader
+    for family in _FAMILIES
+    for name, reader in import_module(f"{__name__}.{family}").READERS.items()
 }
 
 
@@ -41,6 +56,8 @@ def read(
     """
     reader = _READERS.get(exact_name(model))
     if reader is None:
+        if is_instance(model, "sklearn.pipeline", "Pipeline"):
+            raise Unsupported(f"{exact_name(model)} may run its steps in its own way")
         raise Unsupported(f"{type(model).__name__} is not a class that a fast engine reads")
     form = reader(model)
     terms = form.leaf_values if isinstance(form, Forest) else form.weights
@@ -51,12 +68,15 @@ def read(
     if _mixes_kinds_of_split(form):
         raise Unsupported("the model splits one column both by category and by threshold")
     if isinstance(form.encode, Encoding) and form.encode.locate is not None:
-        form = placed(form, form.encode, last_step_names(whole, names))
+        form = _with_columns_located(form, form.encode, _last_step_names(whole, names))
     return _without_nan_thresholds(form)
 
 
 def _without_nan_thresholds(forest: Forest) -> Forest:
-    """No value is <= NaN, but bins need an order. All are <= infinity, so the sides swap."""
+    """Replace NaN thresholds, which cannot be sorted into bins.
+
+    No value is <= NaN and every value is <= infinity, so infinity serves with the sides swapped.
+    """
     swapped = np.isnan(forest.threshold) & (forest.column >= 0)
     swapped[forest.category_nodes] = False
     if not swapped.any():
@@ -78,23 +98,23 @@ def _mixes_kinds_of_split(forest: Forest) -> bool:
     return bool(np.isin(forest.column[~by_category], forest.column[by_category]).any())
 
 
-def last_step_names(model: Any, names: Sequence[Hashable]) -> Names:
+def _last_step_names(model: Any, names: Sequence[Hashable]) -> Names:
     """The names of the columns that a model's last step should get, if X has these."""
-    for step in reversed(flat_steps(model)[:-1]):
+    for _, step in reversed(named_steps(model)[:-1]):
         if hasattr(step, "get_feature_names_out"):
             return list(step.get_feature_names_out())
     return None if isinstance(names, range) else names
 
 
-def placed(forest: Forest, encode: Encoding, names: Names) -> Forest:
+def _with_columns_located(forest: Forest, encode: Encoding, names: Names) -> Forest:
     """The forest with each split on the column of X in which the model finds its feature.
 
-    `names` are only expected. The encoder refuses rows whose columns lie elsewhere.
+    `names` are what the model should get. The encoder refuses rows whose columns lie elsewhere.
     """
     assert encode.locate is not None
     try:
         positions = encode.locate(names)
-    except Unsupported:  # a step can name its columns and still hand on an array
+    except Unsupported:  # A step can name its columns and still hand on an array.
         positions = encode.locate(None)
     column = np.where(forest.column < 0, -1, positions[forest.column]).astype(np.int32)
     return replace(forest, column=column, encode=replace(encode, positions=positions))

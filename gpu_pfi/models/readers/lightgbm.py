@@ -87,7 +87,7 @@ class _LightGBMEncoding(Encoding):
         if zero_missing.any():
             missing = (abs(matrix) <= _ZERO) & to_device_of(zero_missing, matrix)
             matrix = namespace(matrix).where(missing, np.float32(np.nan), matrix)
-        lowest = np.nextafter(-1.0, 0.0)  # truncation makes code 0 of anything above -1
+        lowest = np.nextafter(-1.0, 0.0)  # Truncation makes code 0 of anything above -1.
         return whole_codes(matrix, self.categorical[columns], lowest, self.unlisted_code)
 
 
@@ -104,7 +104,8 @@ def _read_wrapper(model: Any) -> Forest:
 
 
 def _read_booster(booster: Any, object_dtype: Any = np.float32) -> Forest:
-    dump = booster.model_to_string()  # like `predict`, it stops at `best_iteration`
+    """The forest in a Booster's text. `object_dtype` is what an array of objects is cast to."""
+    dump = booster.model_to_string()  # Like `predict`, it stops at `best_iteration`.
     start, end = dump.find("\nTree=0\n"), dump.find("\nend of trees\n")
     if not booster.num_trees():
         raise Unsupported("the model has no trees")
@@ -136,6 +137,7 @@ def _read_booster(booster: Any, object_dtype: Any = np.float32) -> Forest:
     decision = _numbers(fields, "decision_type", np.int32)
     is_categorical = (decision & _CATEGORICAL) > 0
     category_nodes, category_codes = _category_pairs(fields, is_categorical, tree, threshold)
+    # Values within _ZERO of zero all count as zero, so no threshold may lie among them.
     threshold[(threshold >= -_ZERO) & (threshold < 0)] = np.nextafter(-_ZERO, -1.0)
     threshold[(threshold >= 0) & (threshold < _ZERO)] = _ZERO
     missing_type = np.where(is_categorical, -1, decision & _MISSING_TYPE)
@@ -218,7 +220,7 @@ def _category_pairs(
     owner = np.empty(len(nodes), np.int32)
     owner[(np.cumsum(n_sets) - n_sets)[tree[nodes]] + threshold[nodes].astype(np.int64)] = nodes
     n_words = np.diff(_numbers(fields, "cat_boundaries", np.int64))
-    n_words = n_words[n_words > 0]  # the boundaries fall back to 0 at each tree
+    n_words = n_words[n_words > 0]  # The boundaries restart from 0 at each tree.
     first_bit = 32 * (np.cumsum(n_words) - n_words)
     bits = np.flatnonzero(set_bits(_numbers(fields, "cat_threshold", np.int64)))
     bitset = np.searchsorted(first_bit, bits, side="right") - 1

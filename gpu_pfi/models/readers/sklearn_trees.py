@@ -107,7 +107,7 @@ def _splits(trees: list[Any], encode: Encoding) -> dict[str, Any]:
     """The fields of a `Forest` that route rows, each written once, straight from the trees."""
     tables = [tree.__getstate__()["nodes"] for tree in trees]
     sizes = np.array([len(table) for table in tables])
-    if sizes.sum() >= 2**31:
+    if sizes.sum() >= 2**31:  # Nodes are numbered in int32.
         raise Unsupported("the forest has too many nodes")
     roots = (np.cumsum(sizes) - sizes).astype(np.int32)
     column, left, right = (np.empty(sizes.sum(), np.int32) for _ in range(3))
@@ -160,6 +160,7 @@ def _goes_left(splits: HostArray, n_codes: int) -> HostArray:
         raise EngineFailure("the model has an unknown kind of split")
     codes = np.arange(n_codes, dtype=np.uint32)
     goes_left: HostArray = codes <= splits["threshold"][:, None]
+    # A node's bitset has 256 bits.
     goes_left[kind == _BITSET] = set_bits(words[kind == _BITSET])[:, codes % 256]
     goes_left[kind == _HASH] = _lowbias32(words[kind == _HASH, :1] ^ codes) & 1
     return goes_left

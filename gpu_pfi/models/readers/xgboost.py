@@ -76,6 +76,7 @@ class _XGBoostEncoding(Encoding):
             raise Unsupported("X has a dictionary column")
         if labelled and labelled.keys() != self.trained_codes.keys():
             raise Unsupported("the model holds no categories for X's categorical columns")
+        # Codes are float32, whose whole numbers are exact up to 2**24.
         if labelled and 0 <= self.missing < 2**24 and self.missing % 1 == 0:
             raise Unsupported("the model's `missing` value could be a category code")
         return [
@@ -111,7 +112,7 @@ def _read_booster(booster: Any) -> Forest:
 
 def _read_wrapper(model: Any) -> Forest:
     require_fitted(model, "_Booster")
-    if model.booster == "gblinear":  # saving one warns
+    if model.booster == "gblinear":  # Saving such a model would warn.
         raise Unsupported("the booster is gblinear")
     booster = model.get_booster()
     if exact_name(booster) != "xgboost.Booster":
@@ -153,6 +154,7 @@ def _saved(booster: Any) -> Any:
 
 
 def _read(saved: Any, n_rounds: int | None, missing: float) -> Forest:
+    """The forest of a saved model's first `n_rounds` rounds, or of all if that is None."""
     learner = saved["learner"]
     parameters, booster = learner["learner_model_param"], learner["gradient_booster"]
     if booster["name"] not in ("gbtree", "dart"):
@@ -195,7 +197,8 @@ def _read(saved: Any, n_rounds: int | None, missing: float) -> Forest:
     categorical = np.zeros(int(parameters["num_feature"]), np.bool_)
     categorical[column[nodes]] = True
 
-    with np.errstate(over="ignore"):  # below the least float32 lies -inf
+    # XGBoost tests value < condition in float32, which is <= the float32 before it, or -inf.
+    with np.errstate(over="ignore"):
         threshold = np.nextafter(conditions, np.float32(-np.inf)).astype(np.float64)
     return Forest(
         roots=roots,
@@ -236,6 +239,7 @@ def _head(objective: str, n_outputs: int, version: tuple[int, ...]) -> Head:
 
 
 def _base_margin(text: str, head: Head, n_outputs: int) -> HostArray:
+    """XGBoost saves the intercept as a prediction, and inverts the link in float32, clipped."""
     score = np.array(text.strip("[]").split(","), np.float32)
     if head.link is links.sigmoid:
         score = np.clip(score, np.float32(1e-6), 1 - np.float32(1e-6))
