@@ -13,9 +13,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MaxAbsScaler
 
 import gpu_pfi
+from gpu_pfi.engines.forest.engine import ForestEngine
+from gpu_pfi.engines.stacked.engine import StackedEngine
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.integrations.sklearn import permutation_importance as drop_in
-from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.models.readers import read
 from tests.support import reference
 
@@ -94,8 +95,14 @@ def test_a_step_that_names_its_columns_but_gives_an_array_is_not_believed(model)
 @pytest.mark.parametrize("seed", range(1, 4))
 def test_the_drop_in_takes_any_order(model, seed, monkeypatch):
     X, y = flags(seed)
-    X, built, build = mixed_up(X, seed, ["x"]), [], ParsedModel.fast_engine
-    monkeypatch.setattr(ParsedModel, "fast_engine", lambda *a: built.append(build(*a)) or built[-1])
+    X, built = mixed_up(X, seed, ["x"]), []
+    for kind in ForestEngine, StackedEngine:
+
+        def noted(engine, *arguments, build=kind.__init__, **keywords):
+            built.append(engine)
+            build(engine, *arguments, **keywords)
+
+        monkeypatch.setattr(kind, "__init__", noted)
     found = drop_in(model, X, y, n_repeats=2, random_state=0)
     expected = inspection.permutation_importance(model, X, y, n_repeats=2, random_state=0)
     assert [engine.name for engine in built] == ["forest"]
