@@ -1,14 +1,19 @@
-"""Fast permutation feature importance, on CUDA and on the CPU."""
+"""Fast permutation feature importance, on CUDA and on the CPU.
+
+Start with `permutation_importance`. To see which engine, kernel, tile and threads a call takes, set
+the level of the logger "gpu_pfi" to DEBUG.
+"""
 
 from gpu_pfi.comparing import compare_models, compare_subgroups
 from gpu_pfi.errors import FallbackWarning
 from gpu_pfi.evaluator import Evaluator
-from gpu_pfi.importance import permutation_importance, permutations
+from gpu_pfi.importance import permutation_importance, permutations, plot_permuted
 from gpu_pfi.metrics import Metric
 from gpu_pfi.models import Predictor
-from gpu_pfi.permuted import plot_permuted
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.shuffles.correlation import correlated_groups
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Comparison",
@@ -24,3 +29,7 @@ __all__ = [
     "permutations",
     "plot_permuted",
 ]
+
+# A pickle names a class by its module, and only this one's name is sure to stay.
+for _public in Comparison, Evaluator, FallbackWarning, Metric, Predictor, Result:
+    _public.__module__ = __name__

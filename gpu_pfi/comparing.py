@@ -7,14 +7,17 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.data import Table, as_table, as_vector, check_same_order
+from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.features import Columns
 from gpu_pfi.data.targets import Unscorable, check_labels
-from gpu_pfi.evaluation import Evaluation
-from gpu_pfi.metrics.selection import automatic, define_all, is_several
+from gpu_pfi.evaluator import by_metric, evaluator_of, prepare
+from gpu_pfi.execution.setup import metrics_of, parse_model
+from gpu_pfi.metrics.selection import automatic, is_several
 from gpu_pfi.models import Model
-from gpu_pfi.options import OptionKeywords, Options
+from gpu_pfi.options import OptionKeywords
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.results.comparison import By
+from gpu_pfi.shuffles.choice import sampled
 
 # How the names begin of the metrics that are the same for either of two classes.
 _SYMMETRIC = "auc", "roc_auc", "brier", "neg_brier"
@@ -41,27 +44,45 @@ def compare_models(
 ) -> Comparison:
     """Several models on the same rows and shuffles, keyed as in `models`.
 
-    The options are those of `permutation_importance`. With several metrics a key is
-    `(name, metric)`. `metric="auto"` must choose the same metric for all the models.
+    Parameters
+    ----------
+    models
+        A dict of each model's name to the model.
+    X, y, **options
+        Those of `permutation_importance`. `metric="auto"` must choose one metric for all models.
+
+    Returns
+    -------
+    A `Comparison` of each name to its `Result`. With several metrics a key is `(name, metric)`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.random.default_rng(0).normal(size=(100, 2))
+    >>> models = {"first": lambda X: X[:, 0], "both": lambda X: X.sum(axis=1)}
+    >>> compare_models(models, X, X.sum(axis=1), metric="mse").to_frame().columns.tolist()
+    ['first', 'both']
     """
     if not isinstance(models, Mapping) or not models:
         raise TypeError('models must be a dict of one or more models, such as {"name": model}.')
-    evaluation = Evaluation.of(X, y, **options)
-    parsed_models = {name: evaluation.read(model) for name, model in models.items()}
-    _check_same_metric(
-        {name: each.model for name, each in parsed_models.items()}, evaluation.options
+    data = sampled(prepare(X, y, options))
+    evaluator, parsed = (
+        evaluator_of(data),
+        {name: parse_model(models[name], data) for name in models},
     )
+    _check_same_metric({name: each.model for name, each in parsed.items()}, data)
     results = {}
     for name in models:
-        results[name] = evaluation.evaluate(parsed_models.pop(name))
+        answer = evaluator(parsed.pop(name))
+        results[name] = dict(zip(metrics_of(data), by_metric(answer).values(), strict=True))
         _check_same_positive(results)
-    return as_comparison(results, evaluation.options.metric, "model")
+    return as_comparison(results, data.options.metric, "model")
 
 
-def _check_same_metric(models: Mapping[Any, Model], options: Options) -> None:
-    if all(definition for _, definition in define_all(options.metric, options.pos_label)):
+def _check_same_metric(models: Mapping[Any, Model], data: Dataset) -> None:
+    if all(metrics_of(data).values()):
         return
-    chosen = {name: automatic(model, options.pos_label).name for name, model in models.items()}
+    chosen = {name: automatic(model, data.options.pos_label).name for name, model in models.items()}
     if len(set(chosen.values())) > 1:
         raise ValueError(
             f"metric='auto' would score the models in different units: {chosen}. Name a metric "
@@ -86,38 +107,42 @@ def compare_subgroups(
 ) -> Comparison:
     """One model on each subgroup of the rows. Each entry equals a plain call on those rows.
 
-    `by` is a column of X, which stays a feature, or one label for each row. Rows with a missing
-    label form the subgroup None. A subgroup that cannot be scored is listed in `skipped`, with the
-    reason. The options are those of `permutation_importance`.
+    Parameters
+    ----------
+    model, X, y, **options
+        Those of `permutation_importance`.
+    by
+        A column of X, which stays a feature, or one label for each row. Rows with a missing label
+        form the subgroup None.
+
+    Returns
+    -------
+    A `Comparison` of each label to its `Result`. A subgroup that cannot be scored is listed in
+    `skipped`, with the reason.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.random.default_rng(0).normal(size=(100, 2))
+    >>> list(compare_subgroups(lambda X: X[:, 0], X, X[:, 0], by=X[:, 1] > 0, metric="mse"))
+    [False, True]
     """
-    for argument, values in ("y", y), ("sample_weight", options.get("sample_weight")), ("by", by):
-        check_same_order(X, values, argument)
-    given = as_table(X)
-    members = _members(by, given)
-    everyone: OptionKeywords = {**options, "n_samples": None}
-    whole = Evaluation.of(given, y, **everyone)
-    parsed, data = whole.read(model), whole.data
-    if parsed.model.classes is not None:  # a wrong encoding is no fault of some subgroups
+    check_same_order(X, by, "by")
+    data = prepare(X, y, options)
+    members, parsed = _members(by, as_table(X)), parse_model(model, data)
+    if parsed.model.classes is not None:  # A wrong encoding is no fault of some subgroups.
         check_labels(data.labels(), parsed.model.classes)
-    features = options.get("features")
-    if features is not None:  # it may be an iterator, which has been used up
-        groups = zip(data.names, data.groups, strict=True)
-        features = {name: [data.table.names[at] for at in group] for name, group in groups}
     results, skipped = {}, {}
     for label, rows in members.items():
         try:
-            row_data = data.row_data.take(rows)
-            own: OptionKeywords = {**options, "seed": whole.options.seed, "features": features}
-            own["sample_weight"] = row_data.weights
-            evaluation = Evaluation.of(data.table.take(rows), row_data.y, **own)
-            results[label] = evaluation.evaluate(parsed)
+            results[label] = by_metric(evaluator_of(sampled(data.take(rows)))(parsed))
         except Unscorable as reason:
             skipped[label] = str(reason)
     if not results:
         raise ValueError(
             f"No subgroup of `by` can be scored. The first: {next(iter(skipped.values()))}"
         )
-    return as_comparison(results, whole.options.metric, "subgroup", skipped)
+    return as_comparison(results, data.options.metric, "subgroup", skipped)
 
 
 def _members(by: Any, table: Table) -> dict[Hashable, HostArray]:

@@ -2,12 +2,27 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import FrameType
+from typing import Self
+
+# Besides this library, those whose wrappers and training loops stand between it and the user.
+_NOT_THE_USERS = {"gpu_pfi", "sklearn", "joblib", "xgboost", "lightgbm", "lightning", "torch"}
+
+_thread = threading.local()
 
 
 class Unsupported(Exception):
     """A fast engine cannot serve this model or data. The message is the reason, as a clause."""
+
+    def without_traceback(self) -> Self:
+        """A copy to keep, since a traceback would keep its callers' arrays alive."""
+        return type(self)(str(self))
 
 
 class EngineFailure(Unsupported):
@@ -15,7 +30,15 @@ class EngineFailure(Unsupported):
 
 
 class FallbackWarning(UserWarning):
-    """The answer is right, but came by a slower way than the model or machine promised."""
+    """The answer is right, but it came by a slower way than the model or machine promised.
+
+    A model could not be read, a fast engine failed its check against the model, or a GPU is present
+    but cannot be used. The message gives the cause. To make that an error:
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="error", category=FallbackWarning):
+    ...     pass  # your call
+    """
 
 
 class NotFinite(ValueError):
@@ -57,3 +80,23 @@ def nearest_names(name: object, known: Iterable[object]) -> str:
         return f"Did you mean {' or '.join(repr(by_text[text]) for text in close)}?"
     first = ", ".join(map(repr, list(by_text.values())[:15]))
     return f"Choose from {first}{', ...' if len(by_text) > 15 else ''}."
+
+
+def warn_of_fallback(message: str) -> None:
+    """Warn at the user's own line, whichever entry point that called."""
+    frame = getattr(_thread, "caller", None) or _users_frame()
+    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>")
+    shown = frame.f_globals.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, FallbackWarning, *place, shown)
+
+
+def for_this_caller() -> Callable[[], None]:
+    """The initializer of a thread that the caller waits for, and whose warnings are its own."""
+    return partial(setattr, _thread, "caller", _users_frame())
+
+
+def _users_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+        frame = frame.f_back
+    return frame

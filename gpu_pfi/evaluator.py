@@ -1,28 +1,56 @@
-"""The data prepared once, then any number of models evaluated on it."""
+"""The data prepared once, then any number of models evaluated on it, by every entry point."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack, cast, overload
 
-from gpu_pfi.evaluation import Evaluation
-from gpu_pfi.evaluation.reporting import as_asked
-from gpu_pfi.evaluation.watch import Watch
+from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.backend.devices import Device
+from gpu_pfi.data import as_table
+from gpu_pfi.data.checksum import checksum
+from gpu_pfi.data.dataset import Dataset, names_a_column
+from gpu_pfi.data.pairing import check_same_order
+from gpu_pfi.errors import Unsupported
+from gpu_pfi.execution.local import run_locally
+from gpu_pfi.execution.outcome import Outcome
+from gpu_pfi.execution.progress import Progress, progress_line
+from gpu_pfi.execution.setup import metrics_of, parse_model
 from gpu_pfi.metrics import Metric
-from gpu_pfi.options import OptionsButMetric
+from gpu_pfi.metrics.selection import is_several
+from gpu_pfi.models.parsed import ParsedModel
+from gpu_pfi.options import OptionKeywords, OptionsButMetric, checked_options, repeatable
+from gpu_pfi.pickling import Pickled
 from gpu_pfi.results import Comparison, Result
+from gpu_pfi.shuffles.choice import sampled
 
 OneMetric: TypeAlias = str | Metric | Callable[..., Any]
 SeveralMetrics: TypeAlias = list[Any] | tuple[Any, ...] | Mapping[Any, Any]
 Answer = TypeVar("Answer", bound=Result | Comparison, covariant=True)
 
+Run: TypeAlias = Callable[[ParsedModel, Dataset, Progress], list[Outcome]]
+"""Finds an outcome for each metric: on this machine, or on a cluster."""
 
-class Evaluator(Generic[Answer]):
+SMALL_SAMPLE = 1 / 8
+"""To gather a larger share of the rows for a checksum costs more than to read all of them."""
+
+
+class Evaluator(Pickled, Generic[Answer]):
     """Evaluates models on one set of rows and shuffles, which stay on their device between calls.
 
-    It takes the `X`, `y` and options of `permutation_importance`. Each call scores the data as it
-    is then: after a change in place to `X`, `y` or `sample_weight`, they are prepared again with
-    the same seed. Threads may share it. It pickles if its data and metrics do, and the pickle has
-    its own copy of the scored rows, and the same shuffles.
+    `evaluator(model)` returns what `permutation_importance(model, X, y, **options)` would. Each
+    call scores the data as it is then: after a change in place to `X`, `y` or `sample_weight`, they
+    are prepared again with the same seed. Threads may share it. It pickles if its data and metrics
+    do; the pickle has its own copy of the scored rows, and the same shuffles.
+
+    Parameters
+    ----------
+    X
+        An array, frame or sparse matrix of shape (rows, columns), on the host or a GPU.
+    y
+        The targets, or the name of a column of X.
+    **options
+        Those of `permutation_importance`, such as `metric`, `n_repeats`, `features` and `seed`.
 
     Examples
     --------
@@ -35,9 +63,11 @@ class Evaluator(Generic[Answer]):
     [1, 1]
     """
 
-    _watch: Watch | None = None
-    _evaluation: Evaluation
-    """An unpickled one has this in place of a watch, since nobody else holds its data."""
+    _data: Dataset
+    _run: Run
+
+    _source: tuple[Any, Any, OptionKeywords] | None
+    """The user's own objects, if they are watched for changes."""
 
     @overload
     def __init__(
@@ -60,25 +90,102 @@ class Evaluator(Generic[Answer]):
     ) -> None: ...
 
     def __init__(self, X: Any, y: Any, **options: Any) -> None:
-        self._watch = Watch(X, y, **options)
+        keywords = repeatable(cast(OptionKeywords, options))
+        self._start(sampled(prepare(X, y, keywords)), run_locally, (X, y, keywords))
 
     def __call__(self, model: Any) -> Answer:
         """A `Result`, or a `Comparison` where `metric` is a list or a dict."""
-        evaluation = self._current()
-        results = evaluation.evaluate(evaluation.read(model))
-        return cast(Answer, as_asked(results, evaluation.options.metric))
+        data = dataset_of(self)
+        options, parsed = data.options, parse_model(model, data)
+        with progress_line(options.progress) as progress:
+            try:
+                outcomes = self._run(parsed, data, progress)
+            except Unsupported as reason:
+                raise ValueError(
+                    f"engine={options.engine!r} cannot serve this call: {reason}. "
+                    'Pass engine="auto".'
+                ) from None
+        results = {key: each.result() for key, each in zip(metrics_of(data), outcomes, strict=True)}
+        several = is_several(options.metric)
+        return cast(Answer, Comparison(results, by="metric") if several else results.popitem()[1])
 
-    def _current(self) -> Evaluation:
-        return self._evaluation if self._watch is None else self._watch.refresh()
+    def _start(
+        self, data: Dataset, run: Run, source: tuple[Any, Any, OptionKeywords] | None
+    ) -> None:
+        _check_results_fit(data)
+        self._data, self._run, self._source, self._lock = data, run, source, threading.Lock()
+        self._checksums = source and _checksums(*source, data.rows)
 
-    def __getstate__(self) -> dict[str, Any]:
-        data = self._current().data
-        # A new view, or else an X in the same pickle would come back as the table's own array.
-        table = data.table.take(slice(0, data.table.n_rows))
-        return vars(self) | {"_watch": None, "_evaluation": Evaluation(replace(data, table=table))}
+    def _state(self) -> dict[str, Any]:
+        data = dataset_of(self)
+        table, features = data.table, zip(data.names, data.groups, strict=True)
+        options = vars(data.options) | {
+            "features": {name: [table.names[at] for at in group] for name, group in features},
+            "sample_weight": data.row_data.weights,
+            "n_samples": None,
+        }
+        with table.stack(slice(0, table.n_rows)).swapped([]) as X:
+            return {"X": X, "y": data.row_data.y, "options": options, "rows": data.rows}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        data = prepare(state["X"], state["y"], state["options"])
+        self._start(replace(data, rows=state["rows"]), run_locally, None)
 
     def __copy__(self) -> Self:
-        """It shares the user's data, so it must go on watching."""
+        """It shares the user's data, so it goes on watching."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
+
+
+def prepare(X: Any, y: Any, options: OptionKeywords) -> Dataset:
+    """All of the user's rows, checked with the options."""
+    check_same_order(X, y, "y")
+    check_same_order(X, options.get("sample_weight"), "sample_weight")
+    return Dataset.checked(X, y, checked_options(options))
+
+
+def evaluator_of(data: Dataset, run: Run = run_locally) -> Evaluator[Result | Comparison]:
+    """For an entry point that has prepared the data itself, and needs no watch for changes."""
+    evaluator: Evaluator[Result | Comparison] = object.__new__(Evaluator)
+    evaluator._start(data, run, None)
+    return evaluator
+
+
+def dataset_of(evaluator: Evaluator[Any], refresh: bool = True) -> Dataset:
+    """Its data, which `refresh` prepares again if the user has changed it in place."""
+    with evaluator._lock:
+        source, known = evaluator._source, evaluator._checksums
+        if refresh and source and (not known or known != _checksums(*source, evaluator._data.rows)):
+            evaluator._checksums = None  # Data that is refused must stay refused.
+            evaluator._data = sampled(prepare(*source))
+            evaluator._checksums = _checksums(*source, evaluator._data.rows)
+        return evaluator._data
+
+
+def by_metric(answer: Result | Comparison) -> dict[Hashable, Result]:
+    return {answer.metric: answer} if isinstance(answer, Result) else dict(answer)
+
+
+def _checksums(X: Any, y: Any, options: OptionKeywords, rows: HostArray | None) -> list[int] | None:
+    """None where they cannot be found. Preparing the data then works, or says what is wrong."""
+    if rows is not None and len(rows) > SMALL_SAMPLE * rows.max():
+        rows = None
+    try:
+        is_name = isinstance(y, str | int | tuple) and names_a_column(y, as_table(X))
+        watched = X, None if is_name else y, options.get("sample_weight")
+        return [checksum(values, rows) for values in watched if values is not None]
+    except Exception:
+        return None
+
+
+def _check_results_fit(data: Dataset) -> None:
+    options = data.options
+    cells = 16 * (1 if options.exact else options.n_repeats) + data.n_rows * options.per_row
+    size = 8 * cells * len(data.groups) * len(metrics_of(data))
+    # Asking for the free memory takes longer than a small call should spend on it.
+    if size > 1 << 26 and size > (free := Device().free_memory()):
+        raise ValueError(
+            f"The result would take {size:,} bytes, and {free:,} are free. Pass fewer features "
+            "or n_repeats, or leave out per_row."
+        )

@@ -1,18 +1,23 @@
-"""The main function, and the donors that it uses."""
+"""The entry points, each a few lines over `Evaluator`."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Literal, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.backend.devices import Device
-from gpu_pfi.evaluation import Evaluation
-from gpu_pfi.evaluation.reporting import as_asked
-from gpu_pfi.evaluator import OneMetric, SeveralMetrics
-from gpu_pfi.options import OptionsButMetric, is_whole, require
+from gpu_pfi.data import Swap
+from gpu_pfi.evaluator import OneMetric, SeveralMetrics, evaluator_of, prepare
+from gpu_pfi.execution.setup import parse_model, table_for
+from gpu_pfi.models import Output
+from gpu_pfi.options import OPTION_NAMES, OptionsButMetric, is_whole, require
 from gpu_pfi.results import Comparison, Result
+from gpu_pfi.shuffles.choice import sampled
 from gpu_pfi.shuffles.donors import Shuffles
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @overload
@@ -61,7 +66,10 @@ def permutation_importance(
         The targets, paired with X by position; or the name of a column of X.
     metric
         A name, a `Metric` or a scikit-learn scorer; a list or dict of them shares one pass.
-        "auto" is "rmse" for regression, "auc" for two classes and "logloss" for more.
+        For regression: "mse", "rmse", "mae", "r2". From probabilities or decisions: "auc",
+        "pr_auc", "logloss", "brier". From labels: "accuracy", "balanced_accuracy", "precision",
+        "recall", "f1", "mean_per_class_error". "auto" is "rmse" for regression, "auc" for two
+        classes, "logloss" for more, and "accuracy" for a classifier that has only labels.
     n_repeats
         How many shuffles; or "exact", the limit of infinitely many.
     n_samples
@@ -91,13 +99,14 @@ def permutation_importance(
         How many cores to use; None and -1 are all. A number also lets a model or scorer that
         threads cannot share be copied to that many processes.
     memory_limit
-        Bytes of working memory. By default half of what is free.
+        Bytes of working memory. By default at most half of what is free.
     progress
         "auto" shows a bar on long runs in a terminal or notebook.
 
     Returns
     -------
-    Result, or a Comparison where `metric` is a list or a dict.
+    Result, or a Comparison where `metric` is a list or a dict. `result.to_frame()` is a table of
+    the importances, largest first, and `result.plot()` draws them.
 
     Examples
     --------
@@ -107,31 +116,22 @@ def permutation_importance(
     >>> result.to_frame()["percentage"].to_dict()
     {1: 100.0, 0: 0.0}
     """
-    evaluation = Evaluation.of(
-        X,
-        y,
-        metric=metric,
-        n_repeats=n_repeats,
-        n_samples=n_samples,
-        features=features,
-        sample_weight=sample_weight,
-        pos_label=pos_label,
-        conditional=conditional,
-        confidence=confidence,
-        per_row=per_row,
-        seed=seed,
-        device=device,
-        engine=engine,
-        batch_size=batch_size,
-        n_jobs=n_jobs,
-        memory_limit=memory_limit,
-        progress=progress,
-    )
-    return as_asked(evaluation.evaluate(evaluation.read(model)), metric)
+    arguments = locals()
+    options: Any = {name: arguments[name] for name in OPTION_NAMES}
+    return evaluator_of(sampled(prepare(X, y, options)))(model)
 
 
 def permutations(n_rows: int, n_repeats: int, seed: int) -> HostArray:
     """The donors that a run uses: in repeat `r`, row `i` takes its value from row `table[r, i]`.
+
+    Parameters
+    ----------
+    n_rows, n_repeats, seed
+        Those of the run: `result.n_rows`, its number of repeats, and `result.seed`.
+
+    Returns
+    -------
+    An int64 array of shape (n_repeats, n_rows), each row of which is a permutation.
 
     Examples
     --------
@@ -143,3 +143,68 @@ def permutations(n_rows: int, n_repeats: int, seed: int) -> HostArray:
     require(is_whole(seed, 0), "seed", seed, "a whole number from 0 up, such as result.seed")
     shuffles = Shuffles(int(n_rows), int(n_repeats), int(seed), Device())
     return np.asarray(shuffles.table(np.arange(n_repeats), slice(0, int(n_rows))))
+
+
+def plot_permuted(
+    model: Any,
+    X: Any,
+    y: Any,
+    feature: Hashable | list[Hashable],
+    *,
+    n_samples: float | None = 5000,
+    seed: int | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Actual against predicted, before and after one feature (or a list of them) is shuffled.
+
+    For a classifier it shows the probability given to each row's own class.
+
+    Parameters
+    ----------
+    model, X, y, n_samples, seed
+        As in `permutation_importance`. A plain function must be wrapped in a `Predictor`.
+    feature
+        The name or position of a column, or a list of them to shuffle together.
+    ax
+        The matplotlib axes to draw on, which are returned. By default those of a new figure.
+
+    Examples
+    --------
+    >>> plot_permuted(model, X, y, "income").figure.savefig("income.png")  # doctest: +SKIP
+    """
+    from gpu_pfi.results.plots import draw_permuted
+
+    features: Any = [feature]
+    if isinstance(feature, list):
+        features = {" + ".join(map(str, feature)): feature}
+    data = sampled(prepare(X, y, {"features": features, "n_samples": n_samples, "seed": seed}))
+    adapted = parse_model(model, data).model
+    if adapted.off_scale:
+        raise ValueError(
+            f"plot_permuted cannot set this model's output against y: {adapted.off_scale}. Pass "
+            "gpu_pfi.Predictor(model, output='value', forward=...), where forward(model, X) "
+            "estimates y."
+        )
+    targets = data.targets(adapted.classes, Device())
+    output: Output = "probability" if targets.classes else "value"
+    if targets.n_targets > 1 or output not in adapted.outputs:
+        raise ValueError(
+            "plot_permuted needs one target, and a model that predicts its value or the "
+            "probability of each of its classes. permutation_importance serves other models."
+        )
+    table, rows = table_for(adapted, data), slice(0, data.table.n_rows)
+    swap = Swap(rows, data.groups[0], permutations(data.n_rows, 1, data.options.seed)[0])
+    actual, shown = targets.truth[0], []
+    for swaps in ([], [swap]):
+        with table.stack(rows).swapped(swaps) as shuffled, adapted.predicting():
+            values = to_host(adapted.predict(shuffled, [output])[output]).copy()
+        if not targets.classes and values.shape[1] > 1:
+            raise ValueError(
+                f"The model predicts {values.shape[1]} values a row, and plot_permuted shows one. "
+                "Pass gpu_pfi.Predictor(model, output='value', forward=...), where "
+                "forward(model, X) returns y's alone."
+            )
+        if targets.classes and values.shape[1] == 1:
+            values = np.hstack([1 - values, values])
+        shown.append(values[np.arange(len(values)), actual if targets.classes else 0])
+    return draw_permuted(actual, *shown, feature=data.names[0], classes=adapted.classes, ax=ax)

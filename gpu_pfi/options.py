@@ -1,9 +1,10 @@
 """The options of a call, checked before any work is done."""
 
+import copy
 import math
 import re
 import secrets
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from numbers import Integral, Real
@@ -65,6 +66,11 @@ class Options:
         return isinstance(self.n_repeats, str)
 
     @property
+    def by_row(self) -> bool:
+        """Whether each row's part in an importance is needed."""
+        return self.confidence is not None or bool(self.per_row)
+
+    @property
     def n_threads(self) -> int:
         n_jobs = int(self.n_jobs or -1)
         return n_jobs if n_jobs > 0 else max(1, count_cores() + 1 + n_jobs)
@@ -72,6 +78,9 @@ class Options:
     @property
     def n_processes(self) -> int:
         return 1 if self.n_jobs is None else self.n_threads
+
+
+OPTION_NAMES = [field.name for field in fields(Options)]
 
 
 def require(holds: bool, argument: str, value: object, allowed: str) -> None:
@@ -98,9 +107,10 @@ def checked_seed(seed: Any) -> int:
 
 def checked_options(keywords: Mapping[str, Any]) -> Options:
     """With the seed drawn."""
-    known = [field.name for field in fields(Options)]
-    for name in keywords.keys() - known:
-        hint = "Did you mean 'seed'?" if name == "random_state" else nearest_names(name, known)
+    for name in keywords.keys() - OPTION_NAMES:
+        hint = (
+            "Did you mean 'seed'?" if name == "random_state" else nearest_names(name, OPTION_NAMES)
+        )
         hint = "Did you mean 'metric'?" if name == "scoring" else hint
         raise TypeError(f"{name!r} is not an option. {hint}")
     given = Options(**keywords)
@@ -168,11 +178,20 @@ def count_cores() -> int:
     return cores_within_limits(int(joblib.cpu_count()))
 
 
-def count_samples(n_samples: Any, n_rows: int) -> int:
-    if n_samples is None or n_samples == -1:
-        return n_rows
-    count = min(int(n_samples) if is_whole(n_samples) else round(n_samples * n_rows), n_rows)
-    require(
-        count >= 2, "n_samples", n_samples, f"a fraction that leaves 2 or more of {n_rows} rows"
-    )
-    return count
+def repeatable(options: OptionKeywords) -> OptionKeywords:
+    """Options that mean the same each time: the seed is drawn, and lists are our own."""
+    options = options.copy()
+    options["seed"] = checked_seed(options.get("seed"))
+    if "features" in options:
+        options["features"] = _own(options["features"])
+    if isinstance(options.get("metric"), list | dict):
+        options["metric"] = copy.copy(options["metric"])
+    return options
+
+
+def _own(features: Any) -> Any:
+    if isinstance(features, Mapping):
+        return {name: _own(columns) for name, columns in features.items()}
+    if isinstance(features, np.ndarray):
+        return features.copy()
+    return list(features) if isinstance(features, Iterator | list | set) else features

@@ -4,6 +4,8 @@ Format 2 names only public classes, and its state holds the format's number. For
 It names private classes too, which the stand-ins below take the place of.
 """
 
+import sys
+from types import ModuleType
 from typing import Any
 
 FORMAT = 2
@@ -57,3 +59,18 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
             "n_jobs": 1 if options.n_jobs == 1 else None,
         }
         return {"X": X, "y": observed.y, "options": vars(options) | applied, "rows": rows}
+
+
+def _install_stand_ins() -> None:
+    """`pickle` imports `gpu_pfi` before any of its modules, and then finds these."""
+    for name, stand_in in {
+        "evaluation": None,
+        "evaluation.evaluation": "Evaluation",
+        "prepared": "Prepared",
+        "targets": "Observed",
+    }.items():
+        module = sys.modules[f"gpu_pfi.{name}"] = ModuleType(f"gpu_pfi.{name}")
+        vars(module).update({stand_in: _StandIn} if stand_in else {})
+
+
+_install_stand_ins()

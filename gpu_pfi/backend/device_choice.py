@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 
 from gpu_pfi.backend.devices import Device, Gpu
-from gpu_pfi.shuffles.donors import Shuffles
-from gpu_pfi.warning import warn_of_fallback
+from gpu_pfi.errors import warn_of_fallback
+from gpu_pfi_kernels.permutations import permute
 
 INSTALL = (
     'Install CuPy and numba-cuda with: pip install "numba-cuda[cu13]" "cupy-cuda13x[ctk]" '
@@ -76,7 +76,9 @@ def _fault(gpu: Gpu) -> str | None:
         return f"the NVIDIA driver shows {count_gpus()} GPUs. With a GPU: {INSTALL}."
     try:
         with gpu.active():
-            Shuffles(2, 1, 0, gpu).table(np.arange(1), slice(0, 2)).sum().get()
+            donors = gpu.xp.zeros((1, 2), np.int64)
+            gpu.run(permute, 1, gpu.xp.zeros(1, np.uint64), 2, 0, donors)
+            donors.sum().get()
     except Exception as error:
         return f"{type(error).__name__}: {error}. {INSTALL}."
     _proven.add(gpu)

@@ -21,6 +21,8 @@ _IDLE_STREAMS: defaultdict[int, list[Any]] = defaultdict(list)
 class Device:
     """The CPU."""
 
+    kind = "cpu"
+
     team_memory = 256 * 1024 // 4
     """The int32 of fast memory that a team may count on."""
 
@@ -102,6 +104,8 @@ class Device:
 @dataclass(frozen=True)
 class Gpu(Device):
     index: int
+
+    kind = "gpu"
 
     MAX_TEAMS = 4096
     """Enough blocks to fill the largest cards several times over."""

@@ -54,8 +54,8 @@ def do_all(
     deque(in_order(work, tasks, device, n_jobs if min(n_jobs, len(tasks)) > 1 else 0), maxlen=0)
 
 
-def blocks(n_items: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, n_items)) for start in range(0, n_items, size)]
+def blocks(stop: int, size: int, start: int = 0) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
 class _BlasLimit:

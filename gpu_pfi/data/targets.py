@@ -1,7 +1,7 @@
 """y and the sample weights, checked and in the form that metrics read."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -52,20 +52,18 @@ def is_missing(values: Array) -> Array:
     return values != values
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class RowData:
-    """y as the user gave it, with a column for each target, and the weights. On either side."""
+    """The values that go with each row: y, with a column for each target, and the weights.
+
+    They are on the host or a GPU, as the user gave them. A new one is a field here.
+    """
 
     y: Array
     weights: Array | None
 
     @classmethod
     def checked(cls, y: Any, sample_weight: Any, n_rows: int) -> "RowData":
-        return cls.checked_part(y, sample_weight, n_rows).with_some_weight()
-
-    @classmethod
-    def checked_part(cls, y: Any, sample_weight: Any, n_rows: int) -> "RowData":
-        """For some of the rows, which may all have weight 0."""
         if y is None:
             raise TypeError("y is None. Pass the targets, or the name of a column of X.")
         values = as_vector(y, "y")
@@ -96,11 +94,25 @@ class RowData:
             raise Unscorable("sample_weight is 0 in every row. Give some rows a positive weight.")
         return self
 
-    def take(self, rows: HostArray) -> "RowData":
-        weights = None if self.weights is None else self.weights[to_device_of(rows, self.weights)]
-        if weights is not None and not weights.any():
-            raise Unscorable("sample_weight is 0 in all the rows chosen. Choose more rows.")
-        return RowData(self.y[to_device_of(rows, self.y)], weights)
+    def take(self, rows: slice | HostArray) -> "RowData":
+        def taken(values: Array) -> Array:
+            return values[rows if isinstance(rows, slice) else to_device_of(rows, values)]
+
+        return RowData(*(None if values is None else taken(values) for values in self._values()))
+
+    @staticmethod
+    def concat(parts: Sequence["RowData"]) -> "RowData":
+        """On the host. It has the fields that the first part has."""
+        by_field = zip(*(part._values() for part in parts), strict=True)
+        return RowData(
+            *(
+                None if each[0] is None else np.concatenate([*map(to_host, each)])
+                for each in by_field
+            )
+        )
+
+    def _values(self) -> list[Array | None]:
+        return [getattr(self, field.name) for field in fields(self)]
 
     @cached_property
     def _factorised(self) -> tuple[HostArray, Array]:
@@ -139,8 +151,7 @@ class Targets:
 
     def __init__(self, row_data: RowData, classes: HostArray | None, device: Device) -> None:
         if on_gpu(row_data.y) and device != Gpu(row_data.y.device.id):
-            weights = None if row_data.weights is None else to_host(row_data.weights)
-            row_data = RowData(to_host(row_data.y), weights)
+            row_data = RowData.concat([row_data])
         self.row_data, self.device = row_data, device
         self.n_rows, self.n_targets = row_data.y.shape
         self.weights = device.put(np.empty(0) if row_data.weights is None else row_data.weights)

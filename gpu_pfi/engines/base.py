@@ -1,17 +1,22 @@
 """What an engine is, to the code that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_host
 from gpu_pfi.backend.devices import Device, Workspace
+from gpu_pfi.backend.memory import Budget
 from gpu_pfi.data import Table
+from gpu_pfi.data.dataset import Dataset
+from gpu_pfi.data.targets import Loss, Targets
 from gpu_pfi.models import Model, Output
+from gpu_pfi.models.adapters.traits import may_use_gpu
 from gpu_pfi.shuffles.donors import Distinct, Donors, Variants
 
 Predictions: TypeAlias = dict[Output, Array]
@@ -21,32 +26,82 @@ Predict: TypeAlias = Callable[[slice, Array], Predictions]
 """From some rows, and their donors as a `Draw` gives them."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     """What an engine is asked for, apart from the model."""
 
-    table: Table
-    groups: Sequence[HostArray]
-    """Each feature's columns in the table."""
+    data: Dataset
 
-    names: Sequence[Any]
-    """Each feature's name, for errors."""
+    table: Table
+    """The data's table, on the device or the host: wherever the engine is to read it."""
 
     outputs: frozenset[Output]
+
     width: int
     """The most values that the model predicts for a row."""
 
     device: Device
-    memory: int
-    n_jobs: int
-    """How many threads it may use."""
+    budget: Budget
 
-    n_processes: int = 1
-    batch_size: int | None = None
+    engine: str
+    """The name of the engine to build, or "auto"."""
 
-    owed: int = 0
-    """How much of `memory` is beyond the limit. It is lent for building the engine, after which
-    an error can say what the whole job needs."""
+    n_processes: int
+
+    rounding: float | None = None
+    """An `Engine.rounding` to copy. Workers must agree on it, or equal rows would not tie."""
+
+    original: "Job | None" = None
+    """For a part of a model, the job of the whole. It has the user's own columns."""
+
+    def __post_init__(self) -> None:
+        options = self.data.options
+        self.groups, self.names, self.n_jobs = self.data.groups, self.data.names, options.n_threads
+        self.batch_size: int | None = options.batch_size and int(options.batch_size)
+
+    def on_device(self) -> "Job":
+        return replace(self, table=self.data.table_on(self.device, self.budget))
+
+    def for_model(self, model: Model) -> "Job":
+        """The job with its table where the model's own code can read it."""
+        table = self.data.table_on_host() if model.gpu == "never" else self.table
+        # Each process would open a CUDA context, and hold its own copy of the model there.
+        on_host = table.gpu_index is model.gpu_index is model.ready_on is None
+        may_copy = self.n_processes > 1 and on_host and not may_use_gpu(model.original)
+        return replace(self, table=table, n_processes=self.n_processes if may_copy else 1)
+
+    def codes(self, feature: int, n_rows: int) -> Array:
+        """Numbers from 0 for a feature's first rows, equal where no model could tell them apart."""
+        job = self.original or self
+        return job.table.codes(job.groups[feature], slice(0, n_rows))
+
+
+class Expected(NamedTuple):
+    """A feature's losses, averaged over all rows as donors."""
+
+    sums: HostArray
+    """The weighted sum over rows, for each target."""
+
+    received: Array
+    donated: Array
+    """Each row's mean change in loss as a receiver and, if asked for, as a donor."""
+
+
+class ClosedForm(Protocol):
+    """An engine's way to "exact" without a prediction for each pair of rows."""
+
+    @property
+    def margins(self) -> Array:
+        """The baseline's predictions, shaped (outputs, rows)."""
+
+    def contributions(self, feature: int) -> Array:
+        """What each row gives as a donor, shaped like the margins. Under the squared loss, any
+        values with the same mean and variance may stand for them."""
+
+    def expected(
+        self, loss: Loss, targets: Targets, feature: int, donors: Array | None, by_row: bool
+    ) -> Expected:
+        """`donors` are contributions; by default those of the engine's own rows."""
 
 
 class Tile(NamedTuple):
@@ -57,6 +112,8 @@ class Tile(NamedTuple):
 
 
 class Engine(ABC):
+    """Predicts tiles. What it keeps for the whole run, it reserves from its job's budget."""
+
     name: str
 
     used: HostArray
@@ -65,8 +122,8 @@ class Engine(ABC):
     batch: int
     """How many (variant, row) pairs to work on at once."""
 
-    resident_bytes = 0
-    """The bytes that it keeps for the whole run."""
+    rounding: float | None = None
+    """A choice that it made from its rows, and that the last bits of its predictions depend on."""
 
     good_rows = 1
     """Below this many rows, a tile had better lose variants."""
@@ -82,6 +139,10 @@ class Engine(ABC):
         self.workspace = Workspace(job.device)
         self.row_bytes = 8 * job.width
         """The most that one output for one row takes."""
+
+    @abstractmethod
+    def kernel(self, exact: bool) -> str:
+        """The name of the way in which it predicts, for the log."""
 
     @abstractmethod
     def best_tile(self, n_variants: int, donors: Donors) -> Tile: ...
@@ -101,6 +162,16 @@ class Engine(ABC):
     @abstractmethod
     def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
         """Prepare for these variants. Threads share the function that this returns."""
+
+    def fused_sums(
+        self, loss: Loss, targets: Targets, donors: Donors, features: HostArray, rows: slice
+    ) -> HostArray | None:
+        """Each variant's summed loss for each target, if it can make those without predictions."""
+        return None
+
+    def closed_form(self) -> ClosedForm | None:
+        """For a metric that declares its loss, if it has one."""
+        return None
 
     @property
     def whole_rows(self) -> bool:
@@ -131,8 +202,8 @@ class Engine(ABC):
         """Raise for faults that tiles only noted, so as not to wait for a GPU."""
 
     def distinct(self, feature: int) -> Distinct:
-        table, columns = self.job.table, self.job.groups[feature]
-        return distinct_codes(lambda: table.codes(columns, slice(0, table.n_rows)))
+        """The feature's values that the model can tell apart, for "exact"."""
+        return distinct_codes(partial(self.job.codes, feature, self.job.table.n_rows))
 
     def few_values(self, feature: int) -> bool:
         """Whether the model itself bounds the feature's distinct values, however many the rows."""

@@ -93,7 +93,7 @@ def _covering_rows(engine: MarginEngine) -> tuple[Mixture, int]:
     each = engine.encoded.piece_row_bytes + 3 * job.table.row_bytes + 48 * len(columns)
     each += 32 * engine.n_outputs * (len(engine.used) + 1)
     ample = max(AMPLE_BYTES // each, FEWEST_ROWS // 2)
-    room = max(min((job.memory - engine.resident_bytes) // (2 * each), ample), 4)
+    room = max(min(job.budget.fitting(each), ample), 4)
     # A sixteenth of the rows keeps the check small beside the run.
     most = min(max(n_rows // 16, ROWS_FOR_ALL_BINS), MOST_ROWS, 2 * n_rows, room // 2)
     sizes = max(FEWEST_ROWS, min(engine.rows_to_check, n_rows // 32)), most
@@ -162,7 +162,7 @@ def _has_clear_label(margins: HostArray, head: Head) -> HostArray:
 def split_holds(job: Job, model: Model, split: Split, final: Model, transformed: Table) -> bool:
     """Whether shuffling transformed columns is, to a known last step, as shuffling raw ones."""
     table, outputs = job.table, with_scores(job.outputs, model)
-    room = max(job.memory // (16 * (table.row_bytes + transformed.row_bytes)), 4)
+    room = max(job.budget.fitting(8 * (table.row_bytes + transformed.row_bytes)), 4)
     rows = spread(table.n_rows, min(FEWEST_ROWS, room))
     donors = np.random.default_rng(0).integers(table.n_rows, size=(len(rows), len(table.names)))
     raw = Mixture(rows, np.arange(len(table.names)), donors)

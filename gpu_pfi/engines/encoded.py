@@ -41,8 +41,8 @@ class Encoded:
         row_bytes += table.row_bytes
         # An array's piece should stay in the cache, but each call on a frame costs milliseconds.
         most = 1 << (31 if gpu else 28 if table.named else 25)
-        room = min(job.memory // (8 * max(self._threads, 4 * gpu)), most)
-        self._piece = max(1, room // row_bytes)
+        fitting = job.budget.fitting(4 * row_bytes * max(self._threads, 4 * gpu))
+        self._piece = min(fitting, max(most // row_bytes, 1))
         self.piece_row_bytes = row_bytes
 
         # Few rows are encoded in one call, which for a frame costs more than the rows do.
@@ -52,15 +52,11 @@ class Encoded:
         self.dtype, self.width = np.dtype(dtype or values.dtype), values.shape[1]
         size = table.n_rows * self.width * self.dtype.itemsize
         self.whole: Array | None = None
-        self.resident_bytes = 0
         is_same = not store and _is_same(values, rows) and on_gpu(values) == gpu
         if is_same:
             self.whole = table.view(slice(0, table.n_rows))
-        elif size <= job.memory // 3 and (size <= LARGEST_GROWTH or not is_sparse(rows)):
-            self.whole, self.resident_bytes = (
-                device.xp.empty((table.n_rows, self.width), self.dtype),
-                size,
-            )
+        elif (size <= LARGEST_GROWTH or not is_sparse(rows)) and job.budget.try_reserve(size):
+            self.whole = device.xp.empty((table.n_rows, self.width), self.dtype)
 
         def read(part: slice) -> None:
             """Every row is read before the run, which is also what refuses bad values."""

@@ -23,6 +23,10 @@ Fill = Callable[[Array, int, Array, Array], None]
 """`fill(encoded rows, first row, donors, margins)`."""
 
 STREAMING_THREADS = 4
+"""On a GPU, so that copies from the host overlap kernels."""
+
+TRANSFORMED_BYTES = 24
+"""For each value that a pipeline makes: a float64, in its step's output and in two copies."""
 
 
 class MarginEngine(Engine):
@@ -48,7 +52,9 @@ class MarginEngine(Engine):
         self.sources = np.arange(len(job.table.names)) if split is None else split.sources
         """The column of X that each encoded column is made from, or `UNMIXED`."""
         self.extremes = Extremes(job.device)
-        self._transformed_bytes = 24 * len(split.sources) if split and split.transform else 0
+        self._transformed_bytes = (
+            TRANSFORMED_BYTES * len(split.sources) if split and split.transform else 0
+        )
 
     def encoder(self, columns: HostArray) -> tuple[Callable[[Any], Array], int]:
         """What encodes raw rows, and the bytes that it needs for each."""
@@ -92,6 +98,7 @@ class MarginEngine(Engine):
         if self._gpu:
             on_host = self.encoded.whole is None and self.job.table.gpu_index is None
             return min(STREAMING_THREADS, self.job.n_jobs) if on_host else 0
+        # Starting threads takes a tenth of three milliseconds.
         worth_sharing = self.job.n_jobs > 1 and self.nanoseconds(n_predictions) > 3e6
         return self.job.n_jobs if worth_sharing else 0
 

@@ -1,1 +1,1 @@
-"""Joins an engine to scorers: tiles of predictions become scores, within the memory limit."""
+"""Joins an engine to metrics: tiles of predictions become scores, within the memory limit."""

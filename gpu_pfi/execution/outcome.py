@@ -1,36 +1,48 @@
 """What a run finds for one metric."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray
+from gpu_pfi.data.dataset import Dataset
+from gpu_pfi.errors import EngineFailure, Unsupported, warn_of_fallback
 from gpu_pfi.inference import row_effects as rows
+from gpu_pfi.inference.intervals import confidence_intervals
 from gpu_pfi.inference.row_effects import Influence, RowInfluences
 from gpu_pfi.metrics.base import RowLosses, Scorer
+from gpu_pfi.results import Result
 
 
-class RowOptions(NamedTuple):
-    errors: bool
-    importances: bool
+class Route(NamedTuple):
+    """How a run went, as a result reports it."""
+
+    device: str
+    engine: str
+    engine_reason: str | None
+
+
+def report_route(device: str, engine: str, refusal: Unsupported | None) -> Route:
+    """Warn, before the slower run, if the refusal is a failure of ours."""
+    if isinstance(refusal, EngineFailure):
+        warn_of_fallback(f"The {engine} engine is used instead of a faster one: {refusal}.")
+    return Route(device, engine, None if refusal is None else str(refusal))
 
 
 class Outcome:
     """Filled in feature by feature. A feature that is never run keeps the baseline's score."""
 
-    def __init__(self, scorer: Scorer, n_features: int, n_repeats: int, by_row: RowOptions) -> None:
-        self.scorer, self.baseline = scorer, np.nan
-        self._scores = np.zeros((n_features, n_repeats))
+    def __init__(self, scorer: Scorer, data: Dataset, route: Route) -> None:
+        self.scorer, self._data, self._route, self.baseline = scorer, data, route, np.nan
+        options, n_features = data.options, len(data.groups)
+        self._scores = np.zeros((n_features, 1 if options.exact else options.n_repeats))
         self._run = np.zeros(n_features, bool)
-        self.influences: dict[int, Influence] | None = {} if by_row.errors else None
+        self.influences: dict[int, Influence] | None = {} if options.confidence else None
         """What an interval needs, for each feature that was run."""
         self._rows: RowInfluences | None = None
         shape = n_features, scorer.targets.n_rows
-        self.row_importances = np.zeros(shape).T if by_row.importances else None
-
-    @property
-    def scores(self) -> HostArray:
-        return np.where(self._run[:, None], self._scores, self.baseline)
+        self.row_importances = np.zeros(shape).T if options.per_row else None
 
     @property
     def loss(self) -> float:
@@ -60,6 +72,36 @@ class Outcome:
             self.row_importances[:, feature] = rows.row_importances(
                 scorer, targets, baseline, effects.received, importance
             )
+
+    def result(self) -> Result:
+        data, options, definition = self._data, self._data.options, self.scorer.definition
+        positive = self.scorer.positive
+        result = Result(
+            features=list(data.names),
+            metric=definition.name,
+            greater_is_better=definition.greater_is_better,
+            best=definition.best,
+            baseline=self.baseline,
+            scores=np.where(self._run[:, None], self._scores, self.baseline),
+            exact=options.exact,
+            n_rows=data.n_rows,
+            rows=None if data.rows is None else data.rows.copy(),
+            confidence=options.confidence,
+            row_importances=self.row_importances,
+            pos_label=None if positive is None else self.scorer.targets.classes[positive],
+            conditional=options.conditional,
+            seed=options.seed,
+            **self._route._asdict(),
+        )
+        if options.confidence is None or self.influences is None:
+            return result
+        found = confidence_intervals(
+            self.scorer, result.importances_mean, self.influences, self.loss, options.confidence
+        )
+        reasons = {result.features[feature]: why for feature, why in found.reasons.items()}
+        return replace(
+            result, interval=found.difference, ratio_interval=found.ratio, interval_reasons=reasons
+        )
 
     def _worsening(self, gain: float) -> float:
         return -gain if self.scorer.definition.greater_is_better else gain

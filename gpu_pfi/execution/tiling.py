@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu_pfi.backend.threads import blocks
-from gpu_pfi.engines.base import Engine, Job, Tile
+from gpu_pfi.engines.base import Engine, Tile
 from gpu_pfi.inference.row_effects import RowTally
 from gpu_pfi.metrics.base import Scorer, SumScorer, WholeScorer
 from gpu_pfi.shuffles.donors import Donors, Variants
 
 CACHED_SCORES = {"cpu": 1 << 18, "gpu": 1 << 28}
+"""So many predictions are sorted at once: what stays in the cache, or fills a GPU."""
+
 KEPT_ANYWAY = {"cpu": 1 << 23, "gpu": 1 << 28}
 """So many predictions or rows' effects are kept at once, however cheap another pass would be."""
 
@@ -36,48 +38,49 @@ class Plan(NamedTuple):
 
     scoring_threads: int
 
-    features: int
-    """How many features have their rows' effects kept at once."""
+
+def features_in_a_pass(engine: Engine, donors: Donors, scorers: Sequence[Scorer]) -> int:
+    """Reserve room for some features' sums and rows' effects, and return how many."""
+    job, n_rows = engine.job, donors.n_rows
+    per_feature = math.ceil(donors.count(engine.used) / max(len(engine.used), 1))
+    # Each variant has its place in some lists, and its sums with their finishing.
+    each, most = (64 + 32 * sum(scorer.n_sums for scorer in scorers)) * per_feature, math.inf
+    if job.data.options.by_row:
+        effects = RowTally.BYTES_PER_ROW * n_rows * len(scorers)
+        job.budget.reserve(3 * effects)  # The baseline's losses, and one feature's finishing.
+        each += effects
+        most = _worth_keeping(engine, TALLY_NANOSECONDS) / per_feature
+        most = max(most, KEPT_ANYWAY[job.device.kind] / n_rows / 2)
+    return job.budget.reserve_items(each, min(most, len(engine.used)))
 
 
 def make_plan(
-    engine: Engine, donors: Donors, scorers: Sequence[Scorer], n_variants: int, by_row: bool
+    engine: Engine, donors: Donors, scorers: Sequence[Scorer], n_variants: int, n_rows: int
 ) -> Plan:
-    job, n_rows = engine.job, donors.n_rows
-    left = job.memory - job.owed - engine.resident_bytes
-    # Each variant of a sweep has its place in some lists, and its sums with their finishing.
-    n_sums = sum(scorer.n_sums for scorer in scorers)
-    per_feature = math.ceil(n_variants / max(len(engine.used), 1))
-    listed = (64 + 32 * n_sums) * per_feature
-    features = max(1, min(left // (8 * listed), len(job.groups)))
-    left -= features * listed
-    side = "cpu" if job.device.name == "cpu" else "gpu"
-    anyway = KEPT_ANYWAY[side] / n_rows
-    if by_row:
-        each = RowTally.BYTES_PER_ROW * n_rows * len(scorers)
-        worth_keeping = _worth_keeping(engine, TALLY_NANOSECONDS) / per_feature
-        features = int(
-            max(1, min(left // (2 * each) - 3, features, max(worth_keeping, anyway / 2)))
-        )
-        left -= (features + 3) * each
-
-    tile = engine.best_tile(n_variants, donors)
-    threads = engine.threads(n_variants * n_rows)
+    """The engine's best tile, shrunk until it fits: in rows, then variants, then threads."""
+    job, budget = engine.job, engine.job.budget.copy()
+    tile, threads = engine.best_tile(n_variants, donors), engine.threads(n_variants * n_rows)
+    tile = Tile(tile.variants, min(tile.rows, n_rows))
     whole = [scorer for scorer in scorers if isinstance(scorer, WholeScorer)]
     gathered, scored, scoring_threads = n_variants, 1, 0
     if whole:
-        kept = engine.row_bytes * n_rows * len({scorer.output for scorer in whole})
-        kept += donors.bytes_per_variant
-        scoring = (max(scorer.bytes_per_prediction for scorer in whole) + 24 * by_row) * n_rows
-        at_once = max(1, left // 4 // scoring)
+        scoring = (
+            max(scorer.bytes_per_prediction for scorer in whole) + 24 * job.data.options.by_row
+        )
+        cached = max(min(CACHED_SCORES[job.device.kind] // n_rows, n_variants), 1)
+        # Kept variants spare whole passes, so scoring takes only a part of what can be spared.
+        wanted = min(cached * max(threads, 1), 1 + budget.spare // (2 * scoring * n_rows))
+        at_once = budget.reserve_items(scoring * n_rows, wanted)
         scoring_threads = min(threads, at_once)
-        cached = CACHED_SCORES[side] // n_rows
-        scored = max(1, min(cached, at_once // max(scoring_threads, 1), n_variants))
-        left -= scored * scoring * max(scoring_threads, 1)
-        worth_keeping = max(_worth_keeping(engine, SORT_NANOSECONDS), anyway / job.width)
-        worth_keeping = max(worth_keeping, min(donors.n_repeats + 1, 16), scored * scoring_threads)
-        gathered = int(max(1, min(2 * left // 3 // kept, n_variants, worth_keeping)))
-        left -= gathered * kept
+        scored = at_once // max(scoring_threads, 1)
+        kept = engine.row_bytes * n_rows * len({scorer.output for scorer in whole})
+        most = max(
+            _worth_keeping(engine, SORT_NANOSECONDS),
+            KEPT_ANYWAY[job.device.kind] / (n_rows * job.width),
+            min(donors.n_repeats + 1, 16),
+            at_once,
+        )
+        gathered = budget.reserve_items(kept + donors.bytes_per_variant, min(most, n_variants))
         tile = Tile(min(tile.variants, gathered), tile.rows)
 
     summing = [scorer for scorer in scorers if isinstance(scorer, SumScorer)]
@@ -92,7 +95,7 @@ def make_plan(
         # Tiles of two sets of variants may be under way in each thread.
         return (each + 2 * tile.variants * donors.bytes_per_variant) * max(threads, 1)
 
-    while needed() > left:
+    while needed() > budget.left:
         rows_may_shrink = tile.rows > 1 and not engine.whole_rows
         if rows_may_shrink and (tile.rows >= 2 * engine.good_rows or tile.variants == 1):
             tile = Tile(tile.variants, (tile.rows + 1) // 2)
@@ -103,24 +106,13 @@ def make_plan(
             tile = engine.best_tile(gathered, donors)
         else:
             tile = Tile(1, max(tile.rows, min(WORKABLE_ROWS, n_rows)))
-            # Of any more memory, whole variants take three quarters and rows' effects half.
-            share = (1 + 3 * bool(whole)) * (1 + by_row)
-            raise TooLittleMemory(job.memory - left + share * needed())
-    return Plan(tile, threads, gathered, scored, scoring_threads, features)
+            budget.require(needed())
+    return Plan(tile, threads, gathered, scored, scoring_threads)
 
 
 def _worth_keeping(engine: Engine, nanoseconds: float) -> float:
     """The variants, each costing a row so long, beside which a pass's own cost is a tenth."""
     return 10 * engine.pass_nanoseconds() / nanoseconds
-
-
-class TooLittleMemory(Exception):
-    """Holds the bytes that a small plan would take, with those that the job owes."""
-
-
-def require_memory(job: Job, needed: int) -> None:
-    if needed + job.owed > job.memory:
-        raise TooLittleMemory(needed + job.owed)
 
 
 def split_variants(variants: Variants, size: int) -> list[slice]:

@@ -11,11 +11,10 @@ from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.comparing import as_comparison
 from gpu_pfi.data.dataset import Dataset
-from gpu_pfi.evaluation import Evaluation
-from gpu_pfi.evaluation.reporting import as_asked
-from gpu_pfi.evaluation.watch import Watch, repeatable
-from gpu_pfi.models.parsed import ParsedModel
-from gpu_pfi.options import OptionKeywords, is_whole, require
+from gpu_pfi.evaluator import Evaluator, by_metric, dataset_of, evaluator_of
+from gpu_pfi.execution.setup import bind_metrics, parse_model
+from gpu_pfi.options import OptionKeywords, is_whole, repeatable, require
+from gpu_pfi.pickling import Pickled
 from gpu_pfi.results import Comparison, Result
 
 MEMORY_LIMIT = 1 << 29
@@ -24,7 +23,7 @@ MEMORY_LIMIT = 1 << 29
 OnResult = Callable[[int, Any], object]
 
 
-class Recorder:
+class Recorder(Pickled):
     """Evaluates a model as it is trained. A library's callback calls `_begin`, then `_reach`."""
 
     def __init__(
@@ -46,7 +45,7 @@ class Recorder:
             options["memory_limit"] = MEMORY_LIMIT
         options.setdefault("progress", False)
         self._X, self._y, self._options = X, y, options
-        self._metric = self._evaluation.options.metric
+        self._metric = self._dataset.options.metric
         self._results: dict[int, dict[Hashable, Result]] = {}
         self._step, self._checked = 0, False
 
@@ -56,20 +55,16 @@ class Recorder:
         return as_comparison(self._results, self._metric, "step")
 
     @cached_property
-    def _watch(self) -> Watch:
-        return Watch(self._X, self._y, **self._options)
-
-    @property
-    def _evaluation(self) -> Evaluation:
-        """Of the data as it was at the latest step that was evaluated or checked."""
-        return self._watch.evaluation
+    def _evaluator(self) -> Evaluator[Any]:
+        return Evaluator(self._X, self._y, **self._options)
 
     @property
     def _dataset(self) -> Dataset:
-        return self._evaluation.data
+        """The data as it was at the latest step that was evaluated or checked."""
+        return dataset_of(self._evaluator, refresh=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_watch"}
+    def _state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_evaluator"}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Each clone of an estimator gets a history of its own, and shares the data."""
@@ -89,35 +84,32 @@ class Recorder:
         if not due and self._checked:
             return
         self._checked = True
-        self._watch.refresh()
-        results = self._apart(self._evaluate if due else self._check, model)
+        dataset_of(self._evaluator)
+        answer = self._apart(self._evaluate if due else self._check, model)
         if due:
-            self._results[step] = results
+            self._results[step] = by_metric(answer)
             if self.on_result is not None:
-                self.on_result(step, as_asked(results, self._metric))
+                self.on_result(step, answer)
 
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
         """Call `work` on the model in such a way that its training cannot notice."""
         raise NotImplementedError
 
-    def _read(self, model: Any) -> ParsedModel:
-        return self._evaluation.read(model)
-
     def _check(self, model: Any) -> None:
         """A model that does not suit the data or the metric stops the fit at its first step."""
-        self._evaluation.bind_metrics(self._read(model).model, Device())
+        bind_metrics(parse_model(model, self._dataset).model, self._dataset, Device())
 
-    def _evaluate(self, model: Any) -> dict[Hashable, Result]:
-        results = self._evaluation.evaluate(self._read(model))
-        if index := next(iter(results.values())).device.partition(":")[2]:
+    def _evaluate(self, model: Any) -> Result | Comparison:
+        answer = evaluator_of(self._dataset)(model)
+        if index := next(iter(by_metric(answer).values())).device.partition(":")[2]:
             gpu = Gpu(int(index))
             with gpu.active():
                 gpu.xp.get_default_memory_pool().free_all_blocks()
-        return results
+        return answer
 
     def _labels_of(self, n_classes: int, classes: HostArray | None) -> HostArray:
         """What y calls the classes that a Booster numbers."""
-        labels = self._evaluation.data.row_data.labels() if classes is None else classes
+        labels = self._dataset.labels() if classes is None else classes
         if len(labels) != n_classes:
             raise ValueError(
                 f"The model has {n_classes} classes, but {'y' if classes is None else 'classes'} "

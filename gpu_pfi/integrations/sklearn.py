@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from numbers import Integral
 from typing import Any
@@ -19,11 +20,12 @@ from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Device
 from gpu_pfi.backend.threads import ONE_BLAS_THREAD
 from gpu_pfi.data import Table, as_table
-from gpu_pfi.data.dataset import prepare
+from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.targets import Unscorable
 from gpu_pfi.engines.stacked.calling import Call, Caller, answer_shuffles
-from gpu_pfi.errors import NotFinite, describe
-from gpu_pfi.evaluation import Evaluation
+from gpu_pfi.errors import NotFinite, describe, warn_of_fallback
+from gpu_pfi.evaluator import by_metric, evaluator_of
+from gpu_pfi.execution.setup import bind_metrics, parse_model
 from gpu_pfi.metrics.base import Unsuited
 from gpu_pfi.metrics.sklearn_scorers import scorers_of_predictions
 from gpu_pfi.models.forms import Forest, Linear
@@ -31,7 +33,6 @@ from gpu_pfi.models.recognition import may_use_gpu
 from gpu_pfi.options import checked_options, count_cores
 from gpu_pfi.results import Result
 from gpu_pfi.shuffles.donors import GivenDonors
-from gpu_pfi.warning import warn_of_fallback
 
 __all__ = ["permutation_importance"]
 
@@ -171,19 +172,19 @@ def _score(scorer: Any, estimator: Any, y: Any, sample_weight: Any, names: Any, 
 
 def _on_engines(
     estimator: Any,
-    data: tuple[Table, Any, Any, HostArray],
+    given: tuple[Table, Any, Any, HostArray],
     scorers: dict[Hashable, Any],
     n_jobs: int,
     score_baseline: Callable[[], object],
 ) -> dict[Hashable, Result] | None:
     """Each scorer's result; None where calling the scorers is the way to scikit-learn's."""
-    table, y, weights, donors = data
+    table, y, weights, donors = given
     options = {"metric": scorers, "sample_weight": weights, "n_jobs": n_jobs}
     checked = checked_options(options | {"n_repeats": len(donors), "seed": 0})
     try:
-        evaluation = Evaluation(prepare(table, y, checked, donors))
-        parsed = evaluation.read(estimator)
-        bound = evaluation.bind_metrics(parsed.model, Device())
+        data = replace(Dataset.checked(table, y, checked), given_donors=donors)
+        evaluator, parsed = evaluator_of(data), parse_model(estimator, data)
+        bound = bind_metrics(parsed.model, data, Device())
     except (TypeError, ValueError):
         return None  # scikit-learn accepts more, such as one row or negative weights.
     # The engines run a metric that is not built in on one thread, and workers on all.
@@ -194,4 +195,4 @@ def _on_engines(
     # would spin on for 0.1 s afterwards, beside a fast engine's own.
     with ONE_BLAS_THREAD.held() if isinstance(parsed.form, Linear) else nullcontext():
         score_baseline()
-    return evaluation.evaluate(parsed)
+    return by_metric(evaluator(parsed))

@@ -8,13 +8,13 @@ from typing import Any, Unpack
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.errors import for_this_caller
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
 from gpu_pfi.integrations.xgboost_missing import current_training, trained_missing
 from gpu_pfi.models.adapters.traits import check_xgboost_version
 from gpu_pfi.models.adapters.xgboost import XGBoostModel
 from gpu_pfi.options import OptionKeywords, require
-from gpu_pfi.warning import for_this_caller
 
 with installed_by("xgboost"):
     import xgboost

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.backend.devices import Device
 from gpu_pfi_kernels.permutations import LARGEST_SHUFFLED, permute
 
@@ -210,7 +210,51 @@ class EveryValue(Donors):
         return Draw(np.arange(len(variants), dtype=np.int32), lambda rows: donors)
 
 
-def sample_rows(n_rows: int, n_samples: int, seed: int) -> HostArray:
-    """A uniform sample without replacement, ascending, and unrelated to the seed's shuffles."""
-    order = Shuffles(n_rows, 1, seed, Device(), stream=1)
-    return np.sort(to_host(order.table(np.arange(1), slice(0, n_samples))[0]))
+class EveryShift(Donors):
+    """The same limit from n whole shuffles, in which each row meets each donor once.
+
+    They are the shifts of a random order. Shifts of the rows' own would keep neighbours together.
+    """
+
+    n_repeats = 1
+    exact = True
+
+    def __init__(self, n_rows: int, device: Device) -> None:
+        self.n_rows, self._device = n_rows, device
+        self._order = np.random.default_rng(0).permutation(n_rows)
+        self._place = np.argsort(self._order)
+        self.bytes_per_variant = 16 * n_rows
+
+    def variants(self, features: HostArray) -> Variants:
+        feature = np.append(BASELINE, np.repeat(features, self.n_rows)).astype(np.int32)
+        draw = np.append(0, np.tile(np.arange(self.n_rows), len(features)))
+        return Variants(feature, draw, np.where(feature == BASELINE, 1, 1 / self.n_rows))
+
+    def count(self, features: HostArray) -> int:
+        return 1 + len(features) * self.n_rows
+
+    def n_sources(self, n_variants: int) -> int:
+        return n_variants
+
+    def draw(self, variants: Variants) -> Draw:
+        def donors(rows: slice) -> Array:
+            shifted = (self._place[rows] + variants.draw[:, None]) % self.n_rows
+            return self._device.put(self._order[shifted], np.int64)
+
+        return Draw(np.arange(len(variants), dtype=np.int32), donors)
+
+
+class EveryRow(Donors):
+    """The same limit for an engine with a closed form, which needs no table of donors.
+
+    `contributions` stands for donors that are on other machines: see `ClosedForm.contributions`.
+    """
+
+    n_repeats = 1
+    exact = True
+
+    def __init__(self, n_rows: int, contributions: HostArray | None = None) -> None:
+        self.n_rows, self.contributions = n_rows, contributions
+
+    def draw(self, variants: Variants) -> Draw:
+        raise NotImplementedError("A closed form draws no donors.")

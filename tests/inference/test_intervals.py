@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from gpu_pfi.evaluation import reporting
 from scipy.optimize import brentq
 from scipy.stats import kurtosis, norm, skew, t
 from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
@@ -11,7 +12,6 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 
 import gpu_pfi
 from benchmarks import coverage, populations
-from gpu_pfi.evaluation import reporting
 from gpu_pfi.inference import intervals
 from gpu_pfi.inference.intervals import SampleSize, sample_size
 from tests.support import reference

@@ -16,11 +16,12 @@ from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.examples import BinExamples, Examples, joined
 from gpu_pfi.engines.forest import costs, tracing, walking
 from gpu_pfi.engines.forest.merging import merge_groups
-from gpu_pfi.engines.forest.packing import Packed
+from gpu_pfi.engines.forest.packing import Packed, pack
 from gpu_pfi.engines.forest.stepping import Stepper, program_bytes, stepping_bytes
 from gpu_pfi.engines.margins import Fill, MarginEngine
+from gpu_pfi.errors import reading_model
 from gpu_pfi.models.forms import Forest
-from gpu_pfi.models.pipelines import Split
+from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.shuffles.donors import Distinct, Donors, Variants
 from gpu_pfi_kernels.forest.binning import ROWS_AT_ONCE, count_bins, find_bins
 from gpu_pfi_kernels.forest.margins import SIDE, SQUARE, to_margins, turn_to_margins
@@ -33,8 +34,15 @@ class ForestEngine(MarginEngine):
     good_rows = ROWS
     most_pairs = 200_000_000
 
-    def __init__(self, job: Job, form: Forest, split: Split | None, packed: Packed) -> None:
-        super().__init__(job, form, split)
+    def __init__(self, job: Job, parsed: ParsedModel) -> None:
+        form = parsed.form
+        assert isinstance(form, Forest)
+        super().__init__(job, form, parsed.split)
+        if "packed" not in parsed.cache:
+            with reading_model():
+                parsed.cache["packed"] = pack(form)
+        packed: Packed = parsed.cache["packed"]
+        job.budget.reserve(packed.nbytes + 8 * len(packed.trees.nodes))
         self._packed, self._divisor, device = packed, float(form.divisor), job.device
         place = np.full(1 + max(packed.columns[-1], *(g.max(initial=0) for g in self.groups)), -1)
         place[packed.columns] = np.arange(len(packed.columns))
@@ -57,11 +65,12 @@ class ForestEngine(MarginEngine):
         self.sources = self.sources[packed.columns]
         # A few rows for each leaf of an average tree.
         self.rows_to_check = 4 * len(packed.trees.values) // len(packed.trees.first_channel)
-        self.resident_bytes = (
-            self.encoded.resident_bytes + packed.nbytes + 8 * len(packed.trees.nodes)
-        )
         self._merge_groups()
         self._costs = self._row_nanoseconds()
+        self._reserved_for_steps = 0
+        if self.kernel(job.data.options.exact) == "steps":
+            self._reserved_for_steps = self._steps_bytes()
+            job.budget.try_reserve(self._reserved_for_steps)
 
     def _upload(self) -> None:
         packed, put = self._packed, self.device.put
@@ -78,7 +87,7 @@ class ForestEngine(MarginEngine):
         walked = costs.descent_nanoseconds(packed)["walk"]
         if costs.steps_nanoseconds(packed) > walked:
             return
-        merged = merge_groups(packed, bins, self._columns, self.job.memory // 8)
+        merged = merge_groups(packed, bins, self._columns, self.job.budget.spare // 2)
         if merged is None or costs.steps_nanoseconds(merged.packed) > walked:
             return
         for column, numbers in merged.bins.items():
@@ -88,7 +97,7 @@ class ForestEngine(MarginEngine):
                 self.sources[columns] = UNMIXED
         self._packed, self._columns = merged.packed, [columns[:1] for columns in self._columns]
         self._sizes = np.minimum(self._sizes, 1)
-        self.resident_bytes += merged.packed.nbytes
+        self.job.budget.try_reserve(merged.packed.nbytes)
         self._upload()
 
     def examples(self) -> Examples:
@@ -102,18 +111,21 @@ class ForestEngine(MarginEngine):
             return ordinary + 1
         return np.asarray(ordinary + to_host(self._missing))
 
+    def _steps_bytes(self) -> int:
+        packed = self._packed
+        return stepping_bytes(packed, self._n_bins) * self.job.n_jobs + program_bytes(packed)
+
     def _row_nanoseconds(self) -> dict[str, float]:
         """By each kernel that can serve all single columns."""
         packed = self._packed
         times = costs.descent_nanoseconds(packed)
         if self._gpu:  # lanes that part ways at each split make a walk dear
             return {**times, "walk": 4 * times["walk"]}
-        size = stepping_bytes(packed, self._n_bins) * self.job.n_jobs + program_bytes(packed)
-        if self._sizes.max() == 1 and size < self.job.memory // 4:
+        if self._sizes.max() == 1 and self._steps_bytes() <= self.job.budget.spare:
             times["steps"] = costs.steps_nanoseconds(packed)
         return times
 
-    def _kernel(self, exact: bool) -> str:
+    def kernel(self, exact: bool) -> str:
         """The one for features of a single column. Wider ones can only be walked."""
         times = self._costs
         if exact:  # a walk's time grows with the variants, of which there are many
@@ -126,17 +138,18 @@ class ForestEngine(MarginEngine):
         return self.job.table.n_rows * min(self._costs.values()) + 2 * n_predictions
 
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:
-        packed, device, kernel = self._packed, self.device, self._kernel(donors.exact)
+        packed, device, kernel = self._packed, self.device, self.kernel(donors.exact)
         size = super().tile_bytes(tile, donors) + 4 * tile.variants * tile.rows * packed.n_channels
         if kernel == "steps":
-            return size + program_bytes(packed) + stepping_bytes(packed, self._n_bins)
+            # The program, once made, may be larger than its estimate.
+            return size + max(self._steps_bytes() - self._reserved_for_steps, 0)
         walked = walking.walking_bytes(packed, self._sizes.max(), tile.variants, device, tile.rows)
         traced = tracing.tracing_bytes(packed, self._n_bins, device, tile.rows)
         return size + int(max(walked, traced if kernel == "trace" else 0))
 
     def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
         device, workspace, trees, packed = self.device, self.workspace, self._trees, self._packed
-        kernel = self._kernel(exact)
+        kernel = self.kernel(exact)
         # The baseline, feature -1, counts as the single column -1.
         firsts = np.array([*(c[0] if len(c) else -1 for c in self._columns), -1])
         single = (np.append(self._sizes, 1)[variants.feature] == 1) & (kernel != "walk")

@@ -8,15 +8,18 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, is_sparse, to_host
 from gpu_pfi.backend.threads import blocks
-from gpu_pfi.engines.base import Job, spread
+from gpu_pfi.data.targets import Loss, Targets
+from gpu_pfi.engines.base import ClosedForm, Job, spread
 from gpu_pfi.engines.covering import UNMIXED
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.examples import Examples
+from gpu_pfi.engines.linear.fused import AdditiveClosedForm, sum_squared_errors
 from gpu_pfi.engines.margins import Fill, MarginEngine
 from gpu_pfi.errors import Unsupported, reading_model
+from gpu_pfi.models import links
 from gpu_pfi.models.forms import Linear
-from gpu_pfi.models.pipelines import Split
-from gpu_pfi.shuffles.donors import BASELINE, Variants
+from gpu_pfi.models.parsed import ParsedModel
+from gpu_pfi.shuffles.donors import BASELINE, Donors, SharedDonors, Variants
 from gpu_pfi_kernels.linear import ROWS, Terms, shift_margins
 
 
@@ -24,20 +27,22 @@ class LinearEngine(MarginEngine):
     name = "linear"
     good_rows = ROWS
     is_additive = True
+    rounding: float
 
-    def __init__(self, job: Job, form: Linear, split: Split | None) -> None:
-        super().__init__(job, form, split)
+    def __init__(self, job: Job, parsed: ParsedModel) -> None:
+        form = parsed.form
+        assert isinstance(form, Linear)
+        super().__init__(job, form, parsed.split)
         matters = np.asarray(form.weights.any(axis=1))
         self.columns = [group[matters[group]] for group in self.groups]
         """Each feature's columns in the encoded rows, less those of weight 0."""
         self.used = np.flatnonzero([len(columns) for columns in self.columns])
         self._weights = form.weights
         self._read_rows(form)
-        self.resident_bytes = self.encoded.resident_bytes
 
-        self.rounder = 0.0
-        if job.outputs != {"value"}:  # ties matter only to classes
-            self.rounder = self._choose_rounder()
+        # Ties matter only to classes. The choice is made even if given, as it may refuse the rows.
+        chosen = 0.0 if job.outputs == {"value"} else self._choose_rounder()
+        self.rounding = chosen if job.rounding is None else job.rounding
         self._starts = np.cumsum([0, *map(len, self.columns)])
         put = self.device.put
         self.terms = Terms(
@@ -91,7 +96,7 @@ class LinearEngine(MarginEngine):
     def _sample(self, n_rows: int) -> Iterator[Any]:
         """Evenly spaced encoded rows, on the host, in pieces."""
         sample = spread(self.job.table.n_rows, n_rows)
-        for part in blocks(len(sample), max(1, self.job.memory // (128 * len(self._weights)))):
+        for part in blocks(len(sample), self.job.budget.fitting(64 * len(self._weights))):
             values, _, at = self.encoded.around(slice(0, 0), self.device.put(sample[None, part]))
             yield to_host(values[at[0]])
 
@@ -128,6 +133,45 @@ class LinearEngine(MarginEngine):
         margins = np.concatenate([rows @ self._weights for rows in self._sample(16)])
         return bool(rounding > 1e-5 * np.ptp(margins, axis=0).max())
 
+    def kernel(self, exact: bool) -> str:
+        return "shift"
+
+    def fused_sums(
+        self, loss: Loss, targets: Targets, donors: Donors, features: HostArray, rows: slice
+    ) -> HostArray | None:
+        # The kernel does every column, so most of them should be features of their own.
+        columns, whole = (
+            [self.columns[feature] for feature in features.tolist()],
+            self.encoded.whole,
+        )
+        if not (
+            loss == "squared"
+            and self.head.link is links.identity
+            and self.n_outputs == targets.n_targets
+            and isinstance(donors, SharedDonors)
+            and whole is not None
+            and all(len(own) == 1 for own in columns)
+            and 8 * len(features) >= self.encoded.width
+        ):
+            return None
+        n_threads = self.threads((rows.stop - rows.start) * donors.n_repeats * len(features))
+        single = bool(self.head.dtype == np.float32)
+        found = sum_squared_errors(
+            self.job, whole, self.terms, single, targets, donors, rows, n_threads
+        )
+        if found is None:
+            return None
+        baseline, changes = found
+        changes = np.vstack([np.zeros(self.n_outputs), *changes[[own[0] for own in columns]]])
+        return np.asarray(np.maximum(baseline + changes, 0))
+
+    def closed_form(self) -> ClosedForm | None:
+        if self.head.link is not links.identity:
+            return None
+        # The margins, and a feature's contributions, errors and losses, with their sorting.
+        self.job.budget.require(8 * (7 * self.n_outputs + 12) * self.job.table.n_rows)
+        return AdditiveClosedForm(self.contribution)
+
     def nanoseconds(self, n_predictions: int) -> float:
         return 2 * n_predictions * self.n_outputs
 
@@ -142,7 +186,7 @@ class LinearEngine(MarginEngine):
         )
         entries = np.stack([np.arange(len(variants)), start, end, sources], axis=1)
         table = self.device.put(entries[np.argsort(sources, kind="stable")], np.int32)
-        terms = self.terms._replace(variants=table, rounder=self.rounder)
+        terms = self.terms._replace(variants=table, rounder=self.rounding)
 
         def fill(values: Array, first_row: int, donors: Array, margins: Array) -> None:
             n_blocks = math.ceil(margins.shape[2] / ROWS)
@@ -161,7 +205,7 @@ class LinearEngine(MarginEngine):
         weights = self.device.put(self._weights[columns].T)
         chosen = columns if feature is None else self.device.put(columns)
         parts = xp.empty((self.n_outputs, self.job.table.n_rows))
-        step = max(1, self.job.memory // (64 * weights.shape[1]))
+        step = self.job.budget.fitting(32 * weights.shape[1])
         for rows, values in self.encoded.pieces():
             for start in range(0, len(values), step):
                 block = values[start : start + step][:, chosen]

@@ -1,88 +1,114 @@
-"""Squared errors of a linear model, where making each shuffled margin would be most of the time."""
+"""A linear model's summed losses, made without its shuffled margins."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, to_host
-from gpu_pfi.backend.devices import Gpu
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_host
 from gpu_pfi.backend.threads import blocks, in_order
-from gpu_pfi.engines.base import Engine
-from gpu_pfi.engines.linear.engine import LinearEngine
-from gpu_pfi.execution.outcome import Outcome, RowOptions
-from gpu_pfi.execution.progress import Progress
-from gpu_pfi.metrics.base import Scorer
-from gpu_pfi.metrics.losses import SquaredError
-from gpu_pfi.models import links
-from gpu_pfi.shuffles.donors import Donors, SharedDonors
+from gpu_pfi.data.targets import Loss, Targets
+from gpu_pfi.engines.base import Expected, Job
+from gpu_pfi.shuffles.donors import SharedDonors
+from gpu_pfi_kernels.linear import Terms
 from gpu_pfi_kernels.linear_errors import ROWS, sum_linear_errors
 
 VALUES_AT_ONCE = {"cpu": 1 << 23, "gpu": 1 << 32}
+"""In one launch: a few milliseconds of work, so that threads share it evenly."""
 
 
-def can_sum_at_once(
-    engine: Engine, donors: Donors, scorers: Sequence[Scorer], by_row: RowOptions
-) -> bool:
-    """The kernel does every column, so most of them should be features of their own."""
-    if not isinstance(engine, LinearEngine) or not isinstance(donors, SharedDonors) or any(by_row):
-        return False
-    n_rows, width = _block_rows(engine, donors), engine.encoded.width
-    teams = engine.device.teams(sum_linear_errors, math.ceil(n_rows / ROWS))
-    sums = (teams + 4 * engine.n_outputs) * donors.n_repeats * width
-    needed = 8 * (sums + (donors.n_repeats + 5) * n_rows) * (2 * engine.job.n_jobs + 1)
-    return (
-        engine.head.link is links.identity
-        and engine.n_outputs == scorers[0].targets.n_targets
-        and all(isinstance(scorer, SquaredError) and scorer.squared for scorer in scorers)
-        and engine.encoded.whole is not None
-        and all(len(columns) <= 1 for columns in engine.columns)
-        and 8 * len(engine.used) >= width
-        and needed <= engine.job.memory - engine.job.owed - engine.resident_bytes
+def sum_squared_errors(
+    job: Job, values: Array, terms: Terms, single: bool, targets: Targets, donors: SharedDonors,
+    rows: slice, n_threads: int,
+) -> tuple[HostArray, HostArray] | None:  # fmt: skip
+    """The baseline's sums, and their changes shaped (columns, repeats, targets).
+
+    `single` rounds margins to float32. Returns None if the sums do not fit in memory.
+    """
+    device, xp, width = job.device, job.device.xp, values.shape[1]
+    repeats, bases, n_rows = (
+        np.arange(donors.n_repeats),
+        terms.base.tolist(),
+        rows.stop - rows.start,
     )
+    size = min(max(VALUES_AT_ONCE[device.kind] // (len(repeats) * width), ROWS), n_rows)
+    most_teams = device.teams(sum_linear_errors, math.ceil(size / ROWS))
+    in_a_task = (most_teams + 4 * len(bases)) * len(repeats) * width + (len(repeats) + 5) * size
+    if 8 * in_a_task * (2 * job.n_jobs + 1) > job.budget.left:
+        return None
 
-
-def _block_rows(engine: LinearEngine, donors: Donors) -> int:
-    at_once = VALUES_AT_ONCE["gpu" if isinstance(engine.device, Gpu) else "cpu"]
-    return min(max(at_once // (donors.n_repeats * engine.encoded.width), ROWS), donors.n_rows)
-
-
-def run_summed_at_once(
-    engine: Engine, donors: Donors, scorers: Sequence[Scorer], progress: Progress
-) -> list[Outcome]:
-    assert isinstance(engine, LinearEngine) and isinstance(donors, SharedDonors)
-    device, xp, targets = engine.device, engine.device.xp, scorers[0].targets
-    truth, terms, repeats = targets.truth, engine.terms, np.arange(donors.n_repeats)
-    single, bases = bool(engine.head.dtype == np.float32), terms.base.tolist()
-
-    def add_up(rows: slice) -> tuple[Array, Array]:
-        n_rows, table = rows.stop - rows.start, donors.table(repeats, rows)
-        teams = device.teams(sum_linear_errors, math.ceil(n_rows / ROWS))
-        own, losses, changes = xp.zeros((2, n_rows)), [], []
+    def add_up(part: slice) -> tuple[Array, Array]:
+        count, table = part.stop - part.start, donors.table(repeats, part)
+        teams = device.teams(sum_linear_errors, math.ceil(count / ROWS))
+        own, losses, changes = xp.zeros((2, count)), [], []
         for output, base in enumerate(bases):
-            sums = xp.zeros((teams, len(repeats), engine.encoded.width))
-            model = engine.encoded.whole, terms.weights[output], base, single
-            data = truth[output], targets.weights, rows.start, table
+            sums = xp.zeros((teams, len(repeats), width))
+            model = values, terms.weights[output], base, single
+            data = targets.truth[output], targets.weights, part.start, table
             device.run(sum_linear_errors, teams, *model, *data, own, sums)
             losses.append(
-                (own[1] * targets.weights[rows] if len(targets.weights) else own[1]).sum()
+                (own[1] * targets.weights[part] if len(targets.weights) else own[1]).sum()
             )
             changes.append(sums.sum(axis=0).T)
         return xp.stack(losses), xp.stack(changes, axis=-1)
 
-    parts = blocks(donors.n_rows, _block_rows(engine, donors))
-    threads = engine.threads(donors.n_rows * len(repeats) * len(engine.used)) if parts[1:] else 0
-    progress.start(len(parts))
+    parts = blocks(rows.stop, size, rows.start)
     baseline = changes = xp.zeros(())
-    for losses, more in in_order(add_up, parts, device, threads):
+    for losses, more in in_order(add_up, parts, device, n_threads if parts[1:] else 0):
         baseline, changes = baseline + losses, changes + more
-        progress.advance(1)
-    columns = [engine.columns[feature][0] for feature in engine.used]
-    shifts = np.vstack([np.zeros(len(bases)), *to_host(changes)[columns]])
-    outcomes = []
-    for scorer in scorers:
-        assert isinstance(scorer, SquaredError)
-        outcome = Outcome(scorer, len(engine.columns), len(repeats), RowOptions(False, False))
-        outcome.record(engine.used, scorer.finish(np.maximum(to_host(baseline) + shifts, 0)))
-        outcomes.append(outcome)
-    return outcomes
+    return to_host(baseline), to_host(changes)
+
+
+class AdditiveClosedForm:
+    """With a donor, a row's error is its error without the feature plus the donor's contribution.
+    So the mean over donors needs only their moments, or their order."""
+
+    def __init__(self, contribution: Callable[[int | None], Array]) -> None:
+        self._contribution = contribution
+
+    @cached_property
+    def margins(self) -> Array:
+        return self._contribution(None)
+
+    def contributions(self, feature: int) -> Array:
+        return self._contribution(feature)
+
+    def expected(
+        self, loss: Loss, targets: Targets, feature: int, donors: Array | None, by_row: bool
+    ) -> Expected:
+        xp, n_rows, own = (
+            namespace(self.margins),
+            self.margins.shape[1],
+            self._contribution(feature),
+        )
+        donors = own if donors is None else donors
+        weights = targets.weights[:n_rows] if len(targets.weights) else xp.ones(n_rows)
+        errors = self.margins - targets.truth[:, :n_rows]
+        before, rest = errors**2 if loss == "squared" else abs(errors), errors - own
+        after = _mean_losses(loss, rest, donors, xp.ones(donors.shape[1]))
+        donated = None
+        if by_row:
+            given = _mean_losses(loss, own, rest, weights) * weights.sum()
+            donated = (given.mean(axis=0) - (before * weights).sum(axis=1).mean()) / n_rows
+        return Expected(
+            to_host((after * weights).sum(axis=1)), (after - before).mean(axis=0), donated
+        )
+
+
+def _mean_losses(loss: Loss, own: Array, others: Array, weights: Array) -> Array:
+    """For each of `own`, the weighted mean over `others` of the loss of their sum; by target."""
+    xp, shares = namespace(own), weights / weights.sum()
+    centres = (others * shares).sum(axis=1, keepdims=True)
+    own, others = own + centres, others - centres
+    if loss == "squared":
+        return own**2 + (others**2 * shares).sum(axis=1, keepdims=True)
+    zero = xp.zeros(1)
+    for mine, theirs in zip(own, others, strict=True):
+        # The others that make the sum negative count with the opposite sign.
+        order = xp.argsort(theirs)
+        negative = xp.searchsorted(theirs[order], -mine)
+        share = xp.concatenate([zero, shares[order].cumsum()])[negative]
+        moment = xp.concatenate([zero, (theirs * shares)[order].cumsum()])[negative]
+        mine[...] = mine * (1 - 2 * share) - 2 * moment
+    return own

@@ -14,6 +14,7 @@ from gpu_pfi.engines.linear.engine import LinearEngine
 from gpu_pfi.engines.margins import Fill
 from gpu_pfi.errors import reading_model
 from gpu_pfi.models.forms import Linear
+from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.models.pipelines import Split
 from gpu_pfi.shuffles.donors import BASELINE, Donors, Variants
 
@@ -27,8 +28,13 @@ TILE_MARGINS = 1 << 22
 """Enough that SciPy's cost for each call is small beside filling them."""
 
 
-def is_sparse_enough(job: Job, split: Split | None) -> bool:
-    """Whether the model's last step gets sparse rows, with few entries that fit in memory.
+def linear_engine(job: Job, parsed: ParsedModel) -> LinearEngine:
+    is_better = _is_sparse_enough(job, parsed.split)
+    return (SparseLinearEngine if is_better else LinearEngine)(job, parsed)
+
+
+def _is_sparse_enough(job: Job, split: Split | None) -> bool:
+    """Whether the model's last step gets sparse rows, with few entries, which it then reserves.
 
     The sample only chooses the quicker of two engines that give the same margins.
     """
@@ -43,8 +49,8 @@ def is_sparse_enough(job: Job, split: Split | None) -> bool:
     if not is_sparse(rows):
         return False
     in_a_row = rows.nnz / rows.shape[0]
-    fits = ENTRY_BYTES * (in_a_row + 1) * table.n_rows <= job.memory // 2
-    return bool(fits and in_a_row <= HIGHEST_DENSITY * rows.shape[1])
+    size = int(ENTRY_BYTES * (in_a_row + 1) * table.n_rows)
+    return in_a_row <= HIGHEST_DENSITY * rows.shape[1] and job.budget.try_reserve(size)
 
 
 class _SparseRows:
@@ -55,7 +61,6 @@ class _SparseRows:
     def __init__(self, table: Table, encode: Callable[[Any], Any]) -> None:
         self._encode = encode
         self.matrix = self.of(table)
-        self.resident_bytes = 3 * (self.matrix.data.nbytes + self.matrix.indices.nbytes)
         self.width = self.matrix.shape[1]
         self.piece_row_bytes = ENTRY_BYTES * (int(self.matrix.nnz) // table.n_rows + 1)
 
@@ -111,6 +116,9 @@ class SparseLinearEngine(LinearEngine):
         rows = matrix.indices[order[ends]].astype(np.int64)
         return Examples(np.tile(columns, 2), rows, np.full(len(rows), EXTREME))
 
+    def kernel(self, exact: bool) -> str:
+        return "sparse"
+
     def best_tile(self, n_variants: int, donors: Donors) -> Tile:
         return super().best_tile(min(n_variants, max(self.batch // self.good_rows, 1)), donors)
 
@@ -157,7 +165,7 @@ class SparseLinearEngine(LinearEngine):
 
     def _terms(self, rows: Any, output: int) -> Any:
         """Each entry times its weight, rounded as `Terms.rounder` says."""
-        products = (rows.data * self._weights[rows.indices, output] + self.rounder) - self.rounder
+        products = (rows.data * self._weights[rows.indices, output] + self.rounding) - self.rounding
         return type(rows)((products, rows.indices, rows.indptr), rows.shape)
 
     def contribution(self, feature: int | None) -> Array:

@@ -140,11 +140,11 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def answer_shuffles(
-    caller: Caller, groups: Sequence[HostArray], donors: Donors, memory: float = math.inf
+    caller: Caller, groups: Sequence[HostArray], donors: Donors, fitting: float = math.inf
 ) -> Iterator[list[Any]]:
-    """The answers on all rows, for each repeat of each group in turn, a few at a time."""
+    """The answers on all rows, for each repeat of each group in turn, at most `fitting` at a
+    time."""
     rows, variants = slice(0, donors.n_rows), donors.variants(np.arange(len(groups)))[1:]
-    fitting = max(memory / (8 * donors.n_rows + donors.bytes_per_variant), 1)
     for at in blocks(len(variants), int(min(CALLS_IN_A_SHARE * caller.n_processes, fitting))):
         draw = donors.draw(variants[at])
         given = draw.donors(rows)

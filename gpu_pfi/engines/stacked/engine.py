@@ -11,7 +11,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of, to_host
 from gpu_pfi.backend.threads import ONE_BLAS_THREAD, blocks, one_openmp_thread
-from gpu_pfi.data import Rows, Swap, Table
+from gpu_pfi.data import Rows, Swap
 from gpu_pfi.engines.agreement import agree
 from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile, with_scores
 from gpu_pfi.engines.stacked.batching import Batching, PredictRows, blockings_agree, ignores_index
@@ -43,19 +43,16 @@ class _LastBaseline(threading.local):
 
 
 class StackedEngine(Engine):
-    """`table` and `groups` are what the model is given: the job's own, or a pipeline's after its
-    column-wise steps."""
-
     name = "stacked"
     baseline_alone = True
     most_pairs = 25_000_000
 
-    def __init__(self, job: Job, model: Model, table: Table, groups: Sequence[HostArray]) -> None:
+    def __init__(self, job: Job, model: Model) -> None:
         super().__init__(job)
+        table, groups = job.table, job.groups
         self._model, self._table, self._groups = model, table, groups
         self._on_host = table.gpu_index is None
         self.used = np.flatnonzero([len(group) for group in groups])
-        self.resident_bytes = 0 if table is job.table else table.n_rows * table.row_bytes
         self._is_network = not model.rowwise and model.is_network_of(table.view(slice(0, 1)))
         self._shares_threads = model.thread_safe and self._on_host
         # Threads serve a known model, and a network has its own.
@@ -86,6 +83,9 @@ class StackedEngine(Engine):
     def repeats_rows(self) -> bool:
         return self.batching == Batching.ANY
 
+    def kernel(self, exact: bool) -> str:
+        return self.batching.name.lower()
+
     def choose_batching(self, n_rows: int) -> None:
         table = self._table
         if self._model.rowwise:
@@ -111,7 +111,7 @@ class StackedEngine(Engine):
     ) -> bool:
         job, model = self.job, self._model
         size = min(
-            size, n_rows, max(job.memory // (4 * self._table.row_bytes + 256 * job.width), 32)
+            size, n_rows, max(job.budget.fitting(2 * self._table.row_bytes + 128 * job.width), 32)
         )
         outputs = with_scores(job.outputs, model) - {"label"} or job.outputs
         caller = Caller(partial(model.predict, outputs=outputs), self._table)
@@ -175,7 +175,7 @@ class StackedEngine(Engine):
 
     def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
         # On a GPU, counting the rows that change would make the host wait.
-        on_host = self._on_host and self.job.table.gpu_index is None
+        on_host = self._on_host and (self.job.original or self.job).table.gpu_index is None
         return partial(
             self._predict, variants, sources, self.repeats_rows and on_host and not exact
         )

@@ -12,13 +12,14 @@ SAMPLED_ROWS = 256
 
 def codes_if_few(job: Job, feature: int) -> HostArray | None:
     """The feature's codes, if many shuffled rows would keep their value or repeat one."""
-    table, columns = job.table, job.groups[feature]
-    if 48 * table.n_rows * job.n_jobs > job.memory:
+    n_rows = job.table.n_rows
+    if job.budget.fitting(24 * job.n_jobs) < n_rows:
         return None
-    counts = np.bincount(table.codes(columns, slice(0, SAMPLED_ROWS)))
+    counts = np.bincount(job.codes(feature, SAMPLED_ROWS))
+    # Ten repeats then meet most values twice, or leave a third of the rows as they are.
     if len(counts) > 12 and counts.max() < 0.6 * counts.sum():
         return None
-    codes = table.codes(columns, slice(0, table.n_rows))
+    codes = job.codes(feature, n_rows)
     return np.asarray(codes, np.min_scalar_type(codes.max()))
 
 

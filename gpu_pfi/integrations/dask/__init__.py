@@ -1,17 +1,18 @@
 """Permutation importance on a Dask cluster: many machines or, with dask-cuda, many GPUs."""
 
+from functools import partial
 from typing import Any, Unpack, overload
 
-from gpu_pfi.evaluation.reporting import as_asked
-from gpu_pfi.evaluator import OneMetric, SeveralMetrics
+from gpu_pfi.evaluator import OneMetric, SeveralMetrics, evaluator_of
 from gpu_pfi.integrations import installed_by
-from gpu_pfi.options import OptionKeywords, OptionsButMetric
+from gpu_pfi.options import OptionKeywords, OptionsButMetric, checked_options
 from gpu_pfi.results import Comparison, Result
 
 with installed_by("dask[array,dataframe,distributed]"):
     from distributed import Client, get_client
 
-    from gpu_pfi.integrations.dask.client import evaluate
+    from gpu_pfi.integrations.dask.cluster import outline, refuse_unserved, run_on_cluster
+    from gpu_pfi.integrations.dask.partitions import Partitions
     from gpu_pfi.integrations.dask.tasks import Tasks
 
 __all__ = ["permutation_importance"]
@@ -78,5 +79,9 @@ def permutation_importance(
     """
     if not isinstance(client, Client | None):
         raise TypeError(f"client={client!r} is not a distributed.Client. Pass Client(cluster).")
+    checked = checked_options(options)
+    refuse_unserved(checked)
     with Tasks(client or get_client()) as tasks:
-        return as_asked(evaluate(tasks, model, X, y, options), options.get("metric"))
+        partitions = Partitions(tasks, X, y, checked)
+        run = partial(run_on_cluster, tasks, partitions, model)
+        return evaluator_of(outline(partitions, checked), run)(model)

@@ -1,182 +1,267 @@
-"""A whole run on a cluster, as the client directs it."""
+"""A whole run on a cluster, as the client directs it: a loop of `accumulate` over workers."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from distributed import Future
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Device
+from gpu_pfi.backend.memory import Budget
 from gpu_pfi.backend.threads import blocks
+from gpu_pfi.data import as_table
+from gpu_pfi.data.dataset import Dataset
+from gpu_pfi.data.features import resolve_features
+from gpu_pfi.data.targets import RowData
+from gpu_pfi.errors import Unsupported
+from gpu_pfi.execution.accumulate import Totals
+from gpu_pfi.execution.outcome import Outcome, report_route
 from gpu_pfi.execution.progress import Progress
-from gpu_pfi.execution.run import scores_from
-from gpu_pfi.execution.tiling import TooLittleMemory
-from gpu_pfi.integrations.dask import steps
+from gpu_pfi.execution.setup import bind_metrics
+from gpu_pfi.integrations.dask import worker
 from gpu_pfi.integrations.dask.partitions import Partitions
-from gpu_pfi.integrations.dask.steps import Totals, Trial
-from gpu_pfi.integrations.dask.summaries import moments
+from gpu_pfi.integrations.dask.summaries import two_points
 from gpu_pfi.integrations.dask.tasks import AHEAD, Tasks
 from gpu_pfi.integrations.dask.transfer import WithDonors
-from gpu_pfi.metrics.base import Scorer, SumScorer, WholeScorer
-from gpu_pfi.options import Options
+from gpu_pfi.integrations.dask.worker import ENGINE_SHARE, CallPlugin, CallSpec, Settings, Trial
+from gpu_pfi.metrics.base import Scorer, WholeScorer
+from gpu_pfi.metrics.selection import define_all
+from gpu_pfi.models.parsed import ParsedModel
+from gpu_pfi.options import Options, require
 
 LARGEST_STEP = 1 << 29
 """In bytes of rows and donors. Larger steps would be no faster, and lose more with a worker."""
 
 FEWEST_ROWS = 64
+"""In a step. Smaller ones spend their time in the scheduler."""
+
 MERGED_AT_ONCE = 4
+ON_ONE_MACHINE = "use gpu_pfi.permutation_importance on a sample that fits on one machine"
 
 
-class ClusterRun:
+def refuse_unserved(options: Options) -> None:
+    for option in ("conditional", "confidence", "per_row"):
+        if getattr(options, option):
+            raise ValueError(
+                f"{option} needs all rows in one place, so a cluster does not serve it. Leave "
+                f"it out, or {ON_ONE_MACHINE}."
+            )
+    for key, definition in define_all(options.metric, options.pos_label):
+        if definition and not definition.outputs:
+            raise ValueError(
+                f"metric {key!r} calls the model itself on all of X, so a cluster does not "
+                f"serve it. Pass a name or a gpu_pfi.Metric, or {ON_ONE_MACHINE}."
+            )
+    device = options.device
+    require(":" not in device, "device", device, '"cuda", which is each worker\'s own GPU')
+
+
+class _RemoteLabels(RowData):
+    """In place of y, which stays on the workers. Its labels are fetched only if a model asks."""
+
+    def __init__(self, partitions: Partitions) -> None:
+        super().__init__(np.empty((0, 1)), None)
+        self._partitions = partitions
+
+    def labels(self) -> HostArray:
+        return self._partitions.by_label.labels()
+
+
+def outline(partitions: Partitions, options: Options) -> Dataset:
+    """What the client knows of the data: a sample of X."""
+    table, row_data = as_table(partitions.sample.result()), _RemoteLabels(partitions)
+    names, groups = resolve_features(options.features, table)
+    return Dataset(options, table, row_data, names, groups, partitions.n_rows, partitions.rows)
+
+
+def run_on_cluster(
+    tasks: Tasks,
+    partitions: Partitions,
+    model: object,
+    parsed: ParsedModel,
+    data: Dataset,
+    progress: Progress,
+) -> list[Outcome]:
+    """Workers get `model` as it was given, since a parsed one need not pickle."""
+    summary = partitions.by_moments if parsed.model.classes is None else partitions.by_label
+    data, options = replace(data, row_data=summary), data.options
+    scorers = bind_metrics(parsed.model, data, Device())
+    told = replace(options, features=None, sample_weight=None)
+    tasks.install(CallPlugin(CallSpec(model, told, data.names, data.groups, data.n_rows, summary)))
+
+    def attempt(engine: str, earlier: Unsupported | None) -> list[Outcome]:
+        limit = options.memory_limit and int(options.memory_limit)
+        settings = Settings(tasks.name, engine, options.device, limit)
+        trial = tasks.submit(worker.try_out, settings, partitions.sample).result()
+        if isinstance(trial, Unsupported):
+            raise trial
+        route = report_route(trial.device, trial.settings.engine, earlier or trial.refusal)
+        run = _Run(tasks, partitions, data, trial, scorers, progress)
+        outcomes = [Outcome(scorer, data, route) for scorer in scorers]
+        for outcome, scores in zip(outcomes, run.scores(), strict=True):
+            outcome.record(trial.used, scores)
+        return outcomes
+
+    try:
+        return attempt(options.engine, None)
+    except Unsupported as reason:  # An engine that served the sample may refuse any step's rows.
+        if options.engine != "auto":
+            raise
+        refusal = reason
+    return attempt("stacked", refusal)
+
+
+@dataclass
+class _Run:
     """`scorers` are bound to the summary of y, and only finish what the workers have summed."""
 
-    def __init__(
-        self,
-        tasks: Tasks,
-        data: Partitions,
-        row_bytes: int,
-        trial: Trial,
-        scorers: Sequence[Scorer],
-        progress: Progress,
-    ) -> None:
-        assert trial.terms.limit is not None
-        self._tasks, self._data, self._trial, self._terms = tasks, data, trial, trial.terms
-        self._scorers, self._progress, self._limit = scorers, progress, trial.terms.limit
-        self._workers = tasks.workers()
-        # A worker holds the parcels of a few steps, coming and going, and two copies of one.
-        self._room = min(self._limit // 16, LARGEST_STEP) // (row_bytes + 16)
-        if self._room < 2 * FEWEST_ROWS:
-            raise TooLittleMemory(8 * FEWEST_ROWS * (row_bytes + 16))
+    tasks: Tasks
+    partitions: Partitions
+    data: Dataset
+    trial: Trial
+    scorers: Sequence[Scorer]
+    progress: Progress
 
-    def shuffled(self, options: Options) -> list[HostArray]:
+    def __post_init__(self) -> None:
+        self._settings, self._workers = self.trial.settings, self.tasks.workers()
+        self._budget = Budget(self._settings.limit or 0, 1 - ENGINE_SHARE)
+        # A worker holds the batches of a few steps, coming and going, and two copies of one.
+        row_bytes = self.data.table.row_bytes + 16
+        self._budget.require(16 * FEWEST_ROWS * row_bytes)
+        self._room = min(self._budget.fitting(4 * row_bytes), LARGEST_STEP // row_bytes)
+
+    def scores(self) -> list[HostArray]:
         """For each scorer, the baseline, then each used feature's score in each repeat."""
-        used, n_repeats = self._trial.used, options.n_repeats
+        if not self.data.options.exact:
+            return self._shuffled()
+        totals = self._exact()
+        return [totals.scores(number, scorer) for number, scorer in enumerate(self.scorers)]
+
+    def _shuffled(self) -> list[HostArray]:
+        used, n_repeats = self.trial.used, self.data.options.n_repeats
         most = self._most_variants(len(used) * n_repeats)
         n_features = max(1, min(len(used), most))
         # Dividing the repeats sends no donor twice, so features are divided only if need be.
-        n_together = min(most // n_features, self._room // FEWEST_ROWS - 1)
+        n_together = max(min(most // n_features, self._room // FEWEST_ROWS - 1), 1)
         passes = [
             (features, repeats)
             for features in blocks(max(len(used), 1), n_features)
             for repeats in blocks(n_repeats, n_together)
         ]
-        self._progress.start(len(passes) * self._data.n_rows)
-        found = np.zeros((len(self._scorers), 1 + len(used) * n_repeats))
+        self.progress.start(len(passes) * self.data.n_rows)
+        found = np.zeros((len(self.scorers), 1 + len(used) * n_repeats))
         places = 1 + np.arange(len(used) * n_repeats).reshape(len(used), n_repeats)
         for features, repeats in passes:
-            totals = self._pass(used[features], np.arange(n_repeats)[repeats], options)
-            for number, scorer in enumerate(self._scorers):
-                total = totals[number]
-                scores = scorer.finish(total) if isinstance(scorer, SumScorer) else total
-                found[number, np.append(0, places[features, repeats])] = scores
+            totals = self._pass(used[features], np.arange(n_repeats)[repeats])
+            for number, scorer in enumerate(self.scorers):
+                found[number, np.append(0, places[features, repeats])] = totals.scores(
+                    number, scorer
+                )
         return list(found)
 
     def _most_variants(self, wanted: int) -> int:
         """How many variants' predictions the workers can hold for metrics that need them whole."""
-        outputs = {scorer.output for scorer in self._scorers if isinstance(scorer, WholeScorer)}
-        targets = self._scorers[0].targets
-        each = 8 * max(len(targets.classes), targets.n_targets) * len(outputs) * self._data.n_rows
-        return max(1, len(self._workers) * self._limit // 4 // each - 1 if each else wanted)
+        outputs = {scorer.output for scorer in self.scorers if isinstance(scorer, WholeScorer)}
+        targets = self.scorers[0].targets
+        each = 8 * max(len(targets.classes), targets.n_targets) * len(outputs) * self.data.n_rows
+        return max(1, self._budget.fitting(each // len(self._workers)) - 1 if each else wanted)
 
-    def _pass(self, features: HostArray, repeats: HostArray, options: Options) -> Totals:
-        data, submit, workers = self._data, self._tasks.submit, self._workers
-        n_steps = math.ceil(data.n_rows / (self._room // (1 + len(repeats))) / len(workers))
-        size = math.ceil(data.n_rows / (max(n_steps, AHEAD) * len(workers)))
-        stretches = blocks(data.n_rows, max(size, FEWEST_ROWS))
+    def _pass(self, features: HostArray, repeats: HostArray) -> Totals:
+        """Workers take stretches of rows in turn. Then, for a metric that needs all rows, each
+        collects the predictions of some variants."""
+        parts, submit, workers = self.partitions, self.tasks.submit, self._workers
+        n_rows, options = self.data.n_rows, self.data.options
+        n_steps = math.ceil(n_rows / (self._room // (1 + len(repeats))) / len(workers))
+        size = math.ceil(n_rows / (max(n_steps, AHEAD) * len(workers)))
+        stretches = blocks(n_rows, max(size, FEWEST_ROWS))
         n_variants = 1 + len(features) * len(repeats)
-        whole = any(isinstance(scorer, WholeScorer) for scorer in self._scorers)
+        whole = any(isinstance(scorer, WholeScorer) for scorer in self.scorers)
         divided = blocks(n_variants, math.ceil(n_variants / len(workers))) if whole else []
         shares: list[list[Future]] = [[] for _ in divided]
 
         def start(number: int, rows: slice) -> Future:
-            worker = workers[number % len(workers)]
+            on = workers[number % len(workers)]
             wanted = WithDonors(
-                rows, repeats, data.n_rows, options.n_repeats, options.seed, self._trial.gpu
+                rows, repeats, n_rows, options.n_repeats, options.seed, self.trial.gpu
             )
-            given = data.row_data(rows), data.template, *data.send(wanted)
-            made = submit(steps.shuffle, self._terms, features, *given, on=worker)
+            given = parts.row_data(rows), parts.template, *parts.send(wanted)
+            made = submit(worker.shuffle, self._settings, features, *given, on=on)
             for kept, variants in zip(shares, divided, strict=True):
-                kept.append(submit(steps.share, made, variants, on=worker, rank=2))
-            return submit(itemgetter(0), made, on=worker, rank=2)
+                kept.append(submit(worker.only_predictions, made, variants, on=on, rank=2))
+            return submit(worker.only_sums, made, on=on, rank=2)
 
-        totals = self._add(stretches, map(start, range(len(stretches)), stretches))
-        if whole:
-            y = data.row_data(slice(0, data.n_rows))
-            scoring = [
-                submit(steps.score, self._terms, data.template, y, *kept, on=worker)
-                for kept, worker in zip(shares, workers, strict=False)
-            ]
-            scores = self._tasks.client.gather(scoring)
-            totals |= {n: np.concatenate([each[n] for each in scores]) for n in scores[0]}
-        return totals
+        totals = self._merge(stretches, map(start, range(len(stretches)), stretches))
+        if not whole:
+            return totals
+        y = parts.row_data(slice(0, n_rows))
+        scoring = [
+            submit(worker.score, self._settings, parts.template, y, *kept, on=on)
+            for kept, on in zip(shares, workers, strict=False)
+        ]
+        scored = [each.sums for each in self.tasks.client.gather(scoring)]
+        scores = {number: np.concatenate([each[number] for each in scored]) for number in scored[0]}
+        return Totals(totals.sums | scores)
 
-    def _add(self, stretches: Sequence[slice], started: Iterable[Future]) -> Totals:
-        totals: Totals = {}
-        for rows, sums in zip(stretches, self._tasks.in_order(started), strict=True):
-            totals = {number: totals.get(number, 0) + part for number, part in sums.items()}
-            self._progress.advance(rows.stop - rows.start)
-        return totals
+    def _merge(self, stretches: Sequence[slice], started: Iterable[Future]) -> Totals:
+        merged: list[Totals] = []
+        for rows, totals in zip(stretches, self.tasks.in_order(started), strict=True):
+            merged = [Totals.merge([*merged, totals])]
+            self.progress.advance(rows.stop - rows.start)
+        return merged[0]
 
-    def exact(self) -> list[HostArray]:
-        """For each scorer, the baseline, then each used feature's score. No partition moves."""
-        data, submit, used = self._data, self._tasks.submit, self._trial.used
-        stretches = self._local_stretches()
-        self._progress.start(data.n_rows)
-        if self._trial.has_moments:
-            return self._from_moments(stretches)
-        values = self._merged_values(stretches)
-        histograms = submit(itemgetter(1), values).result()
+    def _exact(self) -> Totals:
+        """No partition moves: a summary of all rows as donors goes to each."""
+        parts, stretches = self.partitions, self._local_stretches()
+        self.progress.start(self.data.n_rows)
+        give: Callable[..., Totals]
+        if self.trial.has_moments:
+            give, donors = worker.give_summaries, self._merged_contributions(stretches)
+        else:
+            give, donors = worker.give_values, self._merged_values(stretches)
 
         def start(rows: slice) -> Future:
-            given = values, data.row_data(rows), data.template, *data.local(rows)
-            return submit(steps.give_values, self._terms, used, *given, on=data.holder(rows.start))
+            given = (
+                self.trial.used,
+                donors,
+                parts.row_data(rows),
+                parts.template,
+                *parts.local(rows),
+            )
+            return self.tasks.submit(give, self._settings, *given, on=parts.holder(rows.start))
 
-        totals = self._add(stretches, map(start, stretches))
-        variants = steps.every_value(histograms, 0, Device()).variants(used)
-        return [scores_from(s, totals[n], variants, True) for n, s in enumerate(self._scorers)]
+        return self._merge(stretches, map(start, stretches))
 
     def _local_stretches(self) -> list[slice]:
         """Each within one partition, and taken from the workers in turn."""
         turns: dict[str | None, int] = {}
         found = []
-        for span in self._data.spans:
-            holder = self._data.holder(span.start)
+        for span in self.partitions.spans:
+            holder = self.partitions.holder(span.start)
             for part in blocks(span.stop - span.start, self._room):
                 turns[holder] = turns.get(holder, 0) + 1
                 found.append((turns[holder], span.start + part.start, span.start + part.stop))
         return [slice(start, stop) for _, start, stop in sorted(found)]
 
     def _merged_values(self, stretches: Sequence[slice]) -> Future:
-        data, submit, terms = self._data, self._tasks.submit, self._terms
-        parts = [
-            submit(steps.count_values, terms, data.template, *data.local(rows), rank=1)
+        parts, submit, settings = self.partitions, self.tasks.submit, self._settings
+        found = [
+            submit(worker.count_values, settings, parts.template, *parts.local(rows), rank=1)
             for rows in stretches
         ]
-        while len(parts) > 1:
-            parts = [
-                submit(steps.merge_values, terms, data.template, *parts[some], rank=2)
-                for some in blocks(len(parts), MERGED_AT_ONCE)
+        while len(found) > 1:
+            found = [
+                submit(worker.merge_values, settings, parts.template, *found[some], rank=2)
+                for some in blocks(len(found), MERGED_AT_ONCE)
             ]
-        return parts[0]
+        return found[0]
 
-    def _from_moments(self, stretches: Sequence[slice]) -> list[HostArray]:
-        """A linear model's error with a donor is the sum of two independent terms."""
-        data = self._data
-
-        def started() -> Iterator[Future]:
-            for rows in stretches:
-                given = self._terms, data.row_data(rows), data.template, *data.local(rows)
-                yield self._tasks.submit(steps.linear_moments, *given, on=data.holder(rows.start))
-                self._progress.advance(rows.stop - rows.start)
-
-        found, weights = zip(*self._tasks.in_order(started()), strict=True)
-        mean = variance = np.zeros(())
-        for (means, variances), weight in zip(
-            np.stack(found, -1), np.array(weights).T, strict=True
-        ):
-            centre, between = moments(means, weight)
-            mean, variance = mean + centre, variance + between + moments(variances, weight)[0]
-        sums = (mean**2 + variance) * self._scorers[0].targets.total_weight
-        return [scorer.finish(sums) for scorer in self._scorers if isinstance(scorer, SumScorer)]
+    def _merged_contributions(self, stretches: Sequence[slice]) -> HostArray:
+        parts, submit = self.partitions, self.tasks.submit
+        started = (
+            submit(worker.summarise_donors, self._settings, parts.template, *parts.local(rows))
+            for rows in stretches
+        )
+        points = np.concatenate(list(self.tasks.in_order(started)), axis=-1)
+        return two_points(points, np.repeat([rows.stop - rows.start for rows in stretches], 2))

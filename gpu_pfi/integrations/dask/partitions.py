@@ -13,13 +13,14 @@ from distributed import Future
 
 from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.data import as_vector
-from gpu_pfi.data.dataset import check_enough_rows, sampled_rows, take_out_target
+from gpu_pfi.data.dataset import check_enough_rows, take_out_target
 from gpu_pfi.data.targets import RowData, check_length
 from gpu_pfi.engines.base import spread
 from gpu_pfi.integrations.dask import summaries
 from gpu_pfi.integrations.dask.tasks import Tasks
 from gpu_pfi.integrations.dask.transfer import Block, WithDonors, join, pack, take, unpack
 from gpu_pfi.options import Options
+from gpu_pfi.shuffles.choice import sampled_rows
 
 SAMPLED_ROWS = 256
 
@@ -29,7 +30,7 @@ class Partitions:
 
     def __init__(self, tasks: Tasks, X: Any, y: Any, options: Options) -> None:
         self._tasks = tasks
-        self._X, self._observed, self.spans = self._align(X, y, options.sample_weight)
+        self._X, self._row_data, self.spans = self._align(X, y, options.sample_weight)
         self.n_rows = self.spans[-1].stop
         # A row of each partition, joined, has the dtypes and the categories of the whole.
         firsts = [tasks.submit(take, block, np.arange(1)) for block in self._X]
@@ -99,7 +100,7 @@ class Partitions:
             if len(some)
         ]
         self._X = [submit(take, self._X[number], some) for number, some in kept]
-        self._observed = [submit(_take_observed, self._observed[n], some) for n, some in kept]
+        self._row_data = [submit(RowData.take, self._row_data[n], some) for n, some in kept]
         self.n_rows, self.spans = len(rows), _spans([len(some) for some in chosen])
 
     def _find_holders(self) -> list[str | None]:
@@ -111,7 +112,7 @@ class Partitions:
         return self._holders[int(np.searchsorted([span.stop for span in self.spans], row, "right"))]
 
     def send(self, wanted: WithDonors | HostArray) -> list[Future]:
-        """Parcels of the wanted rows: one from each worker, however many partitions it has."""
+        """Batches of the wanted rows: one from each worker, however many partitions it has."""
         held = defaultdict(list)
         for number, holder in enumerate(self._holders):
             held[holder].append(number)
@@ -128,13 +129,13 @@ class Partitions:
         ]
 
     def local(self, rows: slice) -> list[Future]:
-        """The parcel of rows that are all in one partition, made where that is."""
+        """The batch of rows that are all in one partition, made where that is."""
         (cut,), block = _overlap(self._X, self.spans, rows)
         return [self._tasks.submit(_pack_slice, block, cut, on=self.holder(rows.start))]
 
     def row_data(self, rows: slice) -> Future:
         return self._tasks.submit(
-            _cut_observed, *_overlap(self._observed, self.spans, rows), rank=1
+            _cut_row_data, *_overlap(self._row_data, self.spans, rows), rank=1
         )
 
     @cached_property
@@ -146,8 +147,8 @@ class Partitions:
         return self._summarise(summaries.by_moments)
 
     def _summarise(self, summary: Callable[[RowData], RowData]) -> RowData:
-        parts = self._tasks.each(summary, self._observed)
-        return summary(summaries.join_observed(*parts).with_some_weight())
+        parts = self._tasks.each(summary, self._row_data)
+        return summary(RowData.concat(parts).with_some_weight())
 
 
 def _spans(lengths: Sequence[int]) -> list[slice]:
@@ -192,14 +193,10 @@ def _cut_vector(argument: str, cuts: Sequence[slice], *blocks: Any) -> HostArray
 
 def _check(y: HostArray, weights: HostArray | None, span: slice) -> RowData:
     try:
-        return RowData.checked_part(y, weights, span.stop - span.start)
+        return RowData.checked(y, weights, span.stop - span.start)
     except ValueError as error:
         raise ValueError(f"In the partition that starts at row {span.start:,}: {error}") from None
 
 
-def _take_observed(row_data: RowData, rows: slice | HostArray) -> RowData:
-    return RowData(row_data.y[rows], None if row_data.weights is None else row_data.weights[rows])
-
-
-def _cut_observed(cuts: Sequence[slice], *parts: RowData) -> RowData:
-    return summaries.join_observed(*map(_take_observed, parts, cuts))
+def _cut_row_data(cuts: Sequence[slice], *parts: RowData) -> RowData:
+    return RowData.concat([part.take(cut) for part, cut in zip(parts, cuts, strict=True)])

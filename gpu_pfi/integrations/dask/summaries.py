@@ -12,14 +12,6 @@ from gpu_pfi.backend.devices import Device
 from gpu_pfi.data.targets import RowData, Targets
 
 
-def join_observed(*parts: RowData) -> RowData:
-    """With weights if the first part has them."""
-    y = np.concatenate([part.y for part in parts])
-    if parts[0].weights is None:
-        return RowData(y, None)
-    return RowData(y, np.concatenate([part.weights for part in parts]))
-
-
 def by_label(row_data: RowData) -> RowData:
     """A row for each label, with the weight of all that have it."""
     labels = row_data.labels()
@@ -28,17 +20,18 @@ def by_label(row_data: RowData) -> RowData:
 
 
 def by_moments(row_data: RowData) -> RowData:
-    """Two rows, a standard deviation to either side of the mean."""
     targets = Targets(row_data, None, Device())
-    mean, variance = moments(targets.truth, row_data.weights)
-    return RowData(
-        mean + np.outer([-1, 1], np.sqrt(variance)), np.full(2, targets.total_weight / 2)
-    )
+    values = two_points(targets.truth, row_data.weights)
+    return RowData(values.T, np.full(2, targets.total_weight / 2))
 
 
-def moments(values: HostArray, weights: HostArray | None) -> tuple[HostArray, HostArray]:
-    """The mean and variance over the last axis. Rows with no weight at all count equally."""
+def two_points(values: HostArray, weights: HostArray | None) -> HostArray:
+    """In place of the last axis, two values with its mean and variance.
+
+    Rows with no weight at all count equally.
+    """
     weights = weights if weights is not None and weights.any() else None
-    # From the first value, so that a constant has a variance of exactly 0.
+    # The mean is taken from the first value, so that a constant has a variance of exactly 0.
     mean = values[..., 0] + np.average(values - values[..., :1], axis=-1, weights=weights)
-    return mean, np.average((values - mean[..., None]) ** 2, axis=-1, weights=weights)
+    variance = np.average((values - mean[..., None]) ** 2, axis=-1, weights=weights)
+    return np.asarray(mean[..., None] + np.sqrt(variance)[..., None] * [-1, 1])

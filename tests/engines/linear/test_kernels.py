@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gpu_pfi.evaluation import evaluation
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import gpu_pfi
 from gpu_pfi.engines.linear import fused as linear_errors
-from gpu_pfi.evaluation import evaluation
 from tests.support import reference
 from tests.support.engines import run
 

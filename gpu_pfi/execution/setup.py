@@ -1,0 +1,102 @@
+"""What comes before any run: the model is parsed, the device chosen and the metrics bound."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+from gpu_pfi.backend.device_choice import choose_device
+from gpu_pfi.backend.devices import Device, device_of
+from gpu_pfi.backend.memory import Budget
+from gpu_pfi.data import Table
+from gpu_pfi.data.dataset import Dataset
+from gpu_pfi.engines.base import Job
+from gpu_pfi.errors import Unsupported, is_out_of_memory
+from gpu_pfi.metrics import selection
+from gpu_pfi.metrics.base import CallingScorer, Definition, Scorer
+from gpu_pfi.models import Model, adapt, check_columns
+from gpu_pfi.models.parsed import ParsedModel
+
+FEW_ROWS = 8
+"""Enough to see the shape of a model's output, where all rows do not fit in memory."""
+
+OVERHEAD_BYTES = 1 << 16
+COLUMN_BYTES = 400
+"""What a run's small objects take, in all and for each column."""
+
+
+def metrics_of(data: Dataset) -> dict[Hashable, Definition | None]:
+    """By each metric's key in a `Comparison`. None stands for "auto"."""
+    metric, pos_label = data.options.metric, data.options.pos_label
+    return data.keep("metrics", Device(), lambda: dict(selection.define_all(metric, pos_label)))
+
+
+def table_for(model: Model, data: Dataset) -> Table:
+    """The table as the user gave it, or on the host for a model that reads nothing else."""
+    return data.table_on_host() if model.gpu == "never" else data.table
+
+
+def parse_model(model: Any, data: Dataset) -> ParsedModel:
+    """The model with its task and classes known, checked against the data's columns."""
+    if isinstance(model, ParsedModel):
+        return model
+    adapted, table, options = adapt(model), data.table, data.options
+    if table.named or table.view(slice(0, 0)).ndim == 2:
+        check_columns(adapted, table.names, table.named)
+
+    def sample(n_rows: int) -> Any:
+        with table_for(adapted, data).stack(slice(0, n_rows)).swapped([]) as rows:
+            return rows
+
+    # A model that is not known may take nothing but all rows, so it gets as many as fit.
+    fitting = max(
+        Budget(int(options.memory_limit or 1 << 28)).fitting(2 * table.row_bytes), FEW_ROWS
+    )
+    with device_of(table.gpu_index).active():
+        adapted = adapted.for_data(lambda: table_for(adapted, data).view(slice(0, table.n_rows)))
+        infer_task = partial(adapted.infer_task, selection.needs_of(metrics_of(data).values()))
+        with adapted.predicting():
+            try:
+                n_rows = min(options.batch_size or fitting, fitting)
+                inferred = infer_task(data.labels, partial(sample, n_rows))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                inferred = infer_task(data.labels, partial(sample, FEW_ROWS))
+    return ParsedModel(inferred, table.names)
+
+
+def device_for(parsed: ParsedModel, data: Dataset) -> Device:
+    model, table, options = parsed.model, data.table, data.options
+    fast = options.engine != "stacked" and not isinstance(parsed.form, Unsupported)
+    given = model.gpu == "as given" and table.gpu_index is not None
+    resident = table.gpu_index if model.gpu_index is None else model.gpu_index
+    size = data.n_rows * len(data.groups) * (10 if options.exact else options.n_repeats)
+    return choose_device(options.device, resident, fast or given or model.gpu == "able", size)
+
+
+def bind_metrics(model: Model, data: Dataset, device: Device) -> list[Scorer]:
+    """A scorer for each of `metrics_of`. Raises for one that does not suit the model or options."""
+    options, targets = data.options, data.targets(model.classes, device)
+    scorers = selection.bind_all(metrics_of(data).values(), model, targets, options.pos_label)
+    for scorer in scorers:
+        selection.check_serves(scorer, options.exact, bool(options.confidence), options.per_row)
+    return scorers
+
+
+def make_job(data: Dataset, scorers: Sequence[Scorer], budget: Budget) -> Job:
+    targets, table = scorers[0].targets, data.table
+    # Each scorer keeps about as much again as the targets, and so do the codes of classes.
+    budget.reserve(targets.nbytes * (2 + len(scorers)) + sum(s.resident_bytes for s in scorers))
+    # A stack of the fewest rows that the check against the model works with.
+    budget.reserve(min(128, 6 * table.n_rows) * table.row_bytes)
+    budget.reserve(OVERHEAD_BYTES + COLUMN_BYTES * len(table.names))
+    return Job(
+        data,
+        table,
+        frozenset(s.output for s in scorers if not isinstance(s, CallingScorer)),
+        max(len(targets.classes), targets.n_targets),
+        scorers[0].device,
+        budget,
+        data.options.engine,
+        data.options.n_processes,
+    )
