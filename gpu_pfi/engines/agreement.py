@@ -43,5 +43,7 @@ def _allowed_errors(values: Array, epsilon: float) -> Array:
     # Rounding grows with the terms of a sum, which may be far larger than its result.
     share, last_bits = epsilon**DIGITS_KEPT, LAST_BITS * epsilon * abs(values)
     allowed = xp.maximum(share * xp.maximum(away, 100 * usual), last_bits)
+    # Probabilities may nearly all be tiny, and then their usual distance is no measure.
+    allowed = xp.where((lowest >= 0) & (highest <= 1), np.inf, allowed)
     # An output with no spread at all has only its last bits to differ in.
     return xp.where(highest > lowest, xp.minimum(allowed, share * (highest - lowest)), last_bits)

@@ -71,15 +71,17 @@ def check_engine(engine: MarginEngine, model: Model, table: Table) -> None:
     with np.errstate(all="ignore"):
         clear = _has_clear_label(expected.copy(), engine.head)
         made = outputs_of(expected, engine.head, outputs)
+    # A linear model may multiply float32 rows in float32, and add a float64 intercept.
+    precision = np.float32 if engine.encoded.dtype == np.float32 else engine.head.dtype
     for output in sorted(outputs, key="label".__eq__):
         theirs, ours = own[output], made[output][0].T
         if output != "value" and {theirs.shape[1], ours.shape[1]} == {1, 2}:
             theirs, ours = theirs[:, -1:], ours[:, -1:]
         if output == "label" and theirs.shape == ours.shape:
             theirs, ours = theirs[clear], ours[clear]
-        if agree(theirs, ours, engine.head.dtype):
+        if agree(theirs, ours, precision):
             continue
-        if agree(theirs, ours, engine.head.dtype, by_size=True) or engine.terms_cancel():
+        if agree(theirs, ours, precision, by_size=True) or engine.terms_cancel():
             raise Unsupported("its own rounding is large beside the spread of its predictions")
         raise EngineFailure(f"its {output} output differs from the model's own on some rows")
 

@@ -19,7 +19,7 @@ from gpu_pfi.execution.accumulate import accumulate
 from gpu_pfi.execution.exact import exact_donors
 from gpu_pfi.execution.outcome import Outcome, Route, report_route
 from gpu_pfi.execution.progress import Progress
-from gpu_pfi.execution.setup import bind_metrics, device_for, make_job
+from gpu_pfi.execution.setup import bind_metrics, device_for, make_job, memory_limit
 from gpu_pfi.execution.tiling import features_in_a_pass
 from gpu_pfi.metrics.base import CallingScorer, Scorer
 from gpu_pfi.models import Model
@@ -33,8 +33,7 @@ def run_locally(parsed: ParsedModel, data: Dataset, progress: Progress) -> list[
     device = device_for(parsed, data)
     with device.active():
         scorers = bind_metrics(parsed.model, data, device)
-        limit = int(data.options.memory_limit or device.free_memory() // 2)
-        job = make_job(data, scorers, Budget(limit))
+        job = make_job(data, scorers, Budget(memory_limit(data, device)))
         found = {
             scorer: _run_calling_scorer(scorer, parsed.model, job, progress)
             for scorer in scorers

@@ -30,6 +30,10 @@ def metrics_of(data: Dataset) -> dict[Hashable, Definition | None]:
     return data.keep("metrics", Device(), lambda: dict(selection.define_all(metric, pos_label)))
 
 
+def memory_limit(data: Dataset, device: Device) -> int:
+    return int(data.options.memory_limit or device.free_memory() // 2)
+
+
 def table_for(model: Model, data: Dataset) -> Table:
     """The table as the user gave it, or on the host for a model that reads nothing else."""
     return data.table_on_host() if model.gpu == "never" else data.table
@@ -47,17 +51,20 @@ def parse_model(model: Any, data: Dataset) -> ParsedModel:
         with table_for(adapted, data).stack(slice(0, n_rows)).swapped([]) as rows:
             return rows
 
-    # A model that is not known may take nothing but all rows, so it gets as many as fit.
-    fitting = max(
-        Budget(int(options.memory_limit or 1 << 28)).fitting(2 * table.row_bytes), FEW_ROWS
-    )
-    with device_of(table.gpu_index).active():
+    def fitting_sample() -> Any:
+        """A model that is not known may take nothing but all rows, so it gets as many as fit."""
+        fitting = max(
+            Budget(memory_limit(data, table_device)).fitting(2 * table.row_bytes), FEW_ROWS
+        )
+        return sample(min(options.batch_size or fitting, fitting))
+
+    table_device = device_of(table.gpu_index)
+    with table_device.active():
         adapted = adapted.for_data(lambda: table_for(adapted, data).view(slice(0, table.n_rows)))
         infer_task = partial(adapted.infer_task, selection.needs_of(metrics_of(data).values()))
         with adapted.predicting():
             try:
-                n_rows = min(options.batch_size or fitting, fitting)
-                inferred = infer_task(data.labels, partial(sample, n_rows))
+                inferred = infer_task(data.labels, fitting_sample)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise

@@ -35,6 +35,8 @@ class Variants:
 
     def runs(self) -> list[tuple[int, slice]]:
         """Each feature, with where its variants are."""
+        if len(self) == 1:  # A model that takes one shuffle a call asks this for each.
+            return [(int(self.feature[0]), slice(0, 1))]
         edges = [0, *(np.flatnonzero(np.diff(self.feature)) + 1).tolist(), len(self)]
         features = self.feature[edges[:-1]].tolist() if len(self) else []
         return list(zip(features, map(slice, edges, edges[1:]), strict=False))

@@ -56,7 +56,7 @@ def _is_sparse_enough(job: Job, split: Split | None) -> bool:
 class _SparseRows:
     """In place of `Encoded`: all rows as one float64 CSR array on the host."""
 
-    whole = None
+    whole, dtype = None, np.dtype(np.float64)
 
     def __init__(self, table: Table, encode: Callable[[Any], Any]) -> None:
         self._encode = encode

@@ -12,39 +12,39 @@ from gpu_pfi.engines.agreement import agree
 from gpu_pfi.engines.base import Predictions
 
 PredictRows = Callable[[Rows], Predictions]
-"""Unshuffled rows to arrays of shape (rows, outputs)."""
+"""Some rows to arrays of shape (rows, outputs)."""
 
 
 class Batching(IntEnum):
     WHOLE = 0
-    """All rows, in order, with the user's index and one whole shuffle, as in a plain loop."""
+    """All rows, in order, with the user's index and one whole shuffle, as in a plain loop.
 
-    CONTROLLED = 1
-    """Several whole shuffles of an array, around the unshuffled rows. If those do not come back
-    as they did alone, the calls are made again as `WHOLE`."""
+    Not even arrays are stacked. Unshuffled rows in a stack can come back as they did alone while
+    its shuffled copies spoil each other, as when the former hold the extremes that a step scales by.
+    """
 
-    BLOCKS = 2
+    BLOCKS = 1
     """A stretch of the rows, with their own index."""
 
-    ANY = 3
+    ANY = 2
     """Any rows, any number of times each, with a new index."""
 
 
 def blockings_agree(predict: PredictRows, n_rows: int, size: int) -> bool:
-    """Whether every row is predicted alike in a block of `size`, and among half of its rows."""
+    """Whether every row is predicted alike among its neighbours, and among rows from all over.
 
-    def agrees(block: slice) -> bool:
-        starts = range(block.start, min(block.start + 2, block.stop))
-        whole, halves = predict(block), [predict(slice(start, block.stop, 2)) for start in starts]
-        return all(
-            agree(
-                namespace(values).concatenate([values[::2], values[1::2]]),
-                namespace(values).concatenate([half[output] for half in halves]),
-            )
-            for output, values in whole.items()
-        )
-
-    return all(map(agrees, even_blocks(n_rows, size)))
+    The two blockings differ in size too, and have at most `size` rows in a block.
+    """
+    near = [predict(block) for block in even_blocks(n_rows, min(size, -(-n_rows // 2)))]
+    step = min(len(near) + 1, n_rows)
+    far = [predict(slice(start, n_rows, step)) for start in range(step)]
+    for output, first in near[0].items():
+        xp = namespace(first)
+        in_order = xp.concatenate([each[output] for each in near])
+        strided = xp.concatenate([in_order[start::step] for start in range(step)])
+        if not agree(strided, xp.concatenate([each[output] for each in far])):
+            return False
+    return True
 
 
 def ignores_index(predict: PredictRows, n_rows: int, size: int) -> bool:

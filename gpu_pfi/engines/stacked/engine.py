@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of, to_host
 from gpu_pfi.backend.threads import ONE_BLAS_THREAD, blocks, one_openmp_thread
 from gpu_pfi.data import Rows, Swap
-from gpu_pfi.engines.agreement import agree
-from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile, with_scores
+from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile, spread, with_scores
 from gpu_pfi.engines.stacked.batching import Batching, PredictRows, blockings_agree, ignores_index
 from gpu_pfi.engines.stacked.calling import CALLS_IN_A_SHARE, Call, Caller
 from gpu_pfi.engines.stacked.few_values import Changes, codes_if_few, find_changes
@@ -25,16 +25,14 @@ STACK_ROWS = {"host": 1 << 14, "gpu": 1 << 20}
 STACK_BYTES = {"host": 1 << 24, "gpu": 1 << 29}
 """Larger stacks leave the CPU's cache, and fill a GPU no better."""
 
-FEWEST_CONTROLLED_COPIES = 16
-"""The unshuffled copy is extra work, which must stay small where rows are what takes time."""
-
 WORTH_THREADS = 2048
 """In predictions. Starting threads takes as long as a quick model does for these."""
 
 MOST_PREDICTIONS = 1 << 22
 """In a tile that is made larger only so that checking its stack costs less."""
 
-_CONTROL = -1
+MOST_SHUFFLED_IN_A_TRIAL = 256
+"""Features. Each costs the trial a swap in every block."""
 
 
 class _LastBaseline(threading.local):
@@ -96,10 +94,6 @@ class StackedEngine(Engine):
             self.batching = Batching.BLOCKS if reads_index else Batching.ANY
         elif self._is_network and self._passes(blockings_agree, n_rows, self.batch):
             self.batching = Batching.ANY
-        elif not (self._is_network or table.indexed or self.job.outputs == {"label"}):
-            # Labels are too coarse to show that a row's score has moved with its company.
-            many = self.batch // n_rows >= FEWEST_CONTROLLED_COPIES
-            self.batching = Batching.CONTROLLED if many else Batching.WHOLE
 
     def allow_blocks(self, n_rows: int, size: int) -> bool:
         if self.whole_rows and self._passes(blockings_agree, n_rows, min(size, self.batch)):
@@ -116,19 +110,32 @@ class StackedEngine(Engine):
         outputs = with_scores(job.outputs, model) - {"label"} or job.outputs
         caller = Caller(partial(model.predict, outputs=outputs), self._table)
 
-        def predict(rows: Rows) -> Predictions:
-            return caller.alone(Call(rows))  # type: ignore[no-any-return]
+        n_all, random = self._table.n_rows, np.random.default_rng(0)
+        shuffled = [(group, random.integers(1, max(n_all, 2))) for group in self._disjoint_groups()]
+
+        def predict(moves: list[tuple[HostArray, Any]], rows: Rows) -> Predictions:
+            own = np.arange(*rows.indices(n_all)) if isinstance(rows, slice) else rows
+            swaps = [Swap(slice(0, len(own)), group, (own + by) % n_all) for group, by in moves]
+            return caller.alone(Call(rows, swaps))  # type: ignore[no-any-return]
 
         while True:
             try:
                 with model.predicting():
-                    return trial(predict, n_rows, size)
+                    # Some code looks at other rows only for combinations that a shuffle makes.
+                    return all(trial(partial(predict, m), n_rows, size) for m in ([], shuffled))
             except Exception as error:
                 # Some models take only X's own rows. Any other error comes again in the run.
                 if not is_out_of_memory(error) or size < 4:
                     return False
             size //= 2
             self.halve(2 * size)
+
+    def _disjoint_groups(self) -> Iterator[HostArray]:
+        taken = np.zeros(len(self._table.names), bool)
+        for feature in self.used[spread(len(self.used), MOST_SHUFFLED_IN_A_TRIAL)].tolist():
+            if not taken[self._groups[feature]].any():
+                taken[self._groups[feature]] = True
+                yield self._groups[feature]
 
     def halve(self, batch: int) -> None:
         super().halve(batch)
@@ -148,12 +155,10 @@ class StackedEngine(Engine):
         return Tile(min(wanted, max(shared, donors.n_repeats), n_variants), rows)
 
     def _copies(self, n_rows: int) -> int:
-        stacks = self.batching in (Batching.CONTROLLED, Batching.ANY)
-        return max(1, self.batch // n_rows) if stacks else 1
+        return max(1, self.batch // n_rows) if self.repeats_rows else 1
 
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:
-        controlled = self.batching == Batching.CONTROLLED
-        stacked = min(self._copies(tile.rows), tile.variants + controlled) * tile.rows
+        stacked = min(self._copies(tile.rows), tile.variants) * tile.rows
         made = tile.variants * tile.rows * 8 * (2 * self.job.width * len(self.job.outputs) + 5)
         # The stack, a second for comparing or for changed rows, and the model's own copy.
         copies = 3 * stacked * self._table.row_bytes * self._caller.n_processes
@@ -195,12 +200,32 @@ class StackedEngine(Engine):
                 keep(at, self._predict_changes(feature, changes, rows))
             else:
                 stacked += range(at.start, at.stop)
-        predict = partial(self._predict_stacks, variants, sources, rows, donors, stacked, keep)
-        if self.batching != Batching.CONTROLLED:
-            predict()
-        elif not self._controls_hold(predict, rows):
-            self.batching = Batching.WHOLE
-            predict()
+        n_rows = rows.stop - rows.start
+        stacks = self._divide(np.array(stacked, np.intp), n_rows)
+
+        def call_for(stack: HostArray) -> Call:
+            swaps = [
+                Swap(
+                    slice(copies.start * n_rows, copies.stop * n_rows),
+                    self._groups[feature],
+                    _end_to_end(donors, sources[stack[copies]].tolist(), n_rows),
+                )
+                for feature, copies in variants[stack].runs()
+            ]
+            return Call(rows, swaps, len(stack))
+
+        def keep_call(number: int, answer: Predictions | NoClass) -> None:
+            stack = stacks[number]
+            if isinstance(answer, NoClass):
+                raise self._no_class(variants.feature[stack[answer.row // n_rows]])
+            by_copy = _by_copy(answer, len(stack))
+            # Features with few values leave gaps among the variants.
+            edges = [0, *(np.flatnonzero(np.diff(stack) > 1) + 1).tolist(), len(stack)]
+            for start, stop in pairwise(edges):
+                at = slice(stack[start], stack[stop - 1] + 1)
+                keep(at, {output: values[start:stop] for output, values in by_copy.items()})
+
+        self._caller.run([call_for(stack) for stack in stacks], keep_call)
         self._note_not_finite(variants, made)
         return made
 
@@ -211,69 +236,13 @@ class StackedEngine(Engine):
                 made[output] = self.workspace.array(output, shape, values.dtype)
             made[output][at] = to_device_of(values, made[output])
 
-    def _controls_hold(self, predict: Callable[[], dict[int, Predictions]], rows: slice) -> bool:
-        alone = self._baseline(rows)
-        try:
-            controls = list(predict().values())
-        except Exception:  # Some models take only X's own rows. Any other error comes again.
-            return False
-        return not controls or all(
-            agree(
-                namespace(values).concatenate([values[0].T] * len(controls)),
-                namespace(values).concatenate([each[output][0].T for each in controls]),
-            )
-            for output, values in alone.items()
+    def _divide(self, variants: HostArray, n_rows: int) -> list[HostArray]:
+        """The variants of each call. Calls of equal size can share one stack."""
+        most = max(
+            min(self._copies(n_rows), math.ceil(len(variants) / self._caller.n_processes)), 1
         )
-
-    def _predict_stacks(
-        self,
-        variants: Variants,
-        sources: HostArray,
-        rows: slice,
-        donors: Array,
-        chosen: list[int],
-        keep: Callable[[slice, Predictions], None],
-    ) -> dict[int, Predictions]:
-        """Predict the chosen variants. Returns the unshuffled copy of each call that has one."""
-        n_rows, controls = rows.stop - rows.start, {}
-        layouts = self._layouts(chosen, n_rows)
-
-        def call_for(layout: list[int]) -> Call:
-            swaps = [
-                Swap(
-                    slice(copies.start * n_rows, copies.stop * n_rows),
-                    self._groups[variants.feature[at.start]],
-                    _end_to_end(donors, sources[at].tolist(), n_rows),
-                )
-                for copies, at in _stretches(layout, variants.feature)
-            ]
-            return Call(rows, swaps, len(layout))
-
-        def keep_call(number: int, answer: Predictions | NoClass) -> None:
-            layout = layouts[number]
-            if isinstance(answer, NoClass):
-                raise self._no_class(variants.feature[layout[answer.row // n_rows]])
-            stack = _by_copy(answer, len(layout))
-            for copies, at in _stretches(layout):
-                keep(at, {output: values[copies] for output, values in stack.items()})
-            if _CONTROL in layout:
-                copy = layout.index(_CONTROL)
-                controls[number] = {k: v[copy : copy + 1].copy() for k, v in stack.items()}
-
-        self._caller.run([call_for(layout) for layout in layouts], keep_call)
-        return controls
-
-    def _layouts(self, variants: list[int], n_rows: int) -> list[list[int]]:
-        """The variant in each copy of each call. Calls of equal size can share one stack."""
-        controlled = self.batching == Batching.CONTROLLED
-        share = math.ceil(len(variants) / self._caller.n_processes)
-        most = max(min(self._copies(n_rows) - controlled, share), 1)
-        fitting = (size for size in range(most, most // 2, -1) if len(variants) % size == 0)
-        layouts = [variants[part] for part in blocks(len(variants), next(fitting, most))]
-        for layout in layouts if controlled else ():
-            if len(layout) > 1:  # In the middle, it shows a look at rows before or after it.
-                layout.insert(len(layout) // 2, _CONTROL)
-        return layouts
+        even = (size for size in range(most, most // 2, -1) if len(variants) % size == 0)
+        return [variants[part] for part in blocks(len(variants), next(even, most))]
 
     def _baseline(self, rows: slice) -> Predictions:
         last = self._last_baseline
@@ -345,21 +314,6 @@ def _by_copy(predictions: Predictions, copies: int) -> Predictions:
         output: values.reshape(copies, -1, values.shape[1]).transpose(0, 2, 1)
         for output, values in predictions.items()
     }
-
-
-def _stretches(layout: list[int], features: HostArray | None = None) -> list[tuple[slice, slice]]:
-    """Neighbouring copies that hold neighbouring variants, of one feature if those are given."""
-    found: list[tuple[slice, slice]] = []
-    for copy, variant in enumerate(layout):
-        if variant == _CONTROL:
-            continue
-        goes_on = bool(found) and (found[-1][0].stop, found[-1][1].stop) == (copy, variant)
-        if goes_on and (features is None or features[variant] == features[variant - 1]):
-            copies, at = found.pop()
-            found.append((slice(copies.start, copy + 1), slice(at.start, variant + 1)))
-        else:
-            found.append((slice(copy, copy + 1), slice(variant, variant + 1)))
-    return found
 
 
 def _end_to_end(donors: Array, sources: list[int], n_rows: int) -> Array:
