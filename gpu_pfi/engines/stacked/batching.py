@@ -20,7 +20,7 @@ class Batching(IntEnum):
     """All rows, in order, with the user's index and one whole shuffle, as in a plain loop.
 
     Not even arrays are stacked. Unshuffled rows in a stack can come back as they did alone while
-    its shuffled copies spoil each other, as when the former hold the extremes that a step scales by.
+    its shuffled copies spoil each other, as when it is scaled by extremes that the former hold.
     """
 
     BLOCKS = 1
