@@ -12,15 +12,13 @@ from gpu_pfi.data.features import Columns
 from gpu_pfi.data.targets import Unscorable, check_labels
 from gpu_pfi.evaluator import by_metric, evaluator_of, prepare
 from gpu_pfi.execution.setup import metrics_of, parse_model
+from gpu_pfi.metrics.catalogue import BY_NAME
 from gpu_pfi.metrics.selection import automatic, is_several
 from gpu_pfi.models import Model
 from gpu_pfi.options import OptionKeywords
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.results.comparison import By
 from gpu_pfi.shuffles.choice import sampled
-
-# How the names begin of the metrics that are the same for either of two classes.
-_SYMMETRIC = "auc", "roc_auc", "brier", "neg_brier"
 
 
 def as_comparison(
@@ -66,16 +64,14 @@ def compare_models(
     if not isinstance(models, Mapping) or not models:
         raise TypeError('models must be a dict of one or more models, such as {"name": model}.')
     data = sampled(prepare(X, y, options))
-    evaluator, parsed = (
-        evaluator_of(data),
-        {name: parse_model(models[name], data) for name in models},
-    )
+    evaluator = evaluator_of(data)
+    parsed = {name: parse_model(model, data) for name, model in models.items()}
     _check_same_metric({name: each.model for name, each in parsed.items()}, data)
     results = {}
     for name in models:
         answer = evaluator(parsed.pop(name))
         results[name] = dict(zip(metrics_of(data), by_metric(answer).values(), strict=True))
-        _check_same_positive(results)
+        _check_same_positive(results, data)
     return as_comparison(results, data.options.metric, "model")
 
 
@@ -91,11 +87,12 @@ def _check_same_metric(models: Mapping[Any, Model], data: Dataset) -> None:
         )
 
 
-def _check_same_positive(results: Mapping[Any, Mapping[Hashable, Result]]) -> None:
+def _check_same_positive(results: Mapping[Any, Mapping[Hashable, Result]], data: Dataset) -> None:
     """Each model's default positive class is its own second, if it has two."""
     for key, first in next(iter(results.values())).items():
         positives = {name: each[key].pos_label for name, each in results.items()}
-        if len(set(positives.values())) > 1 and not first.metric.startswith(_SYMMETRIC):
+        definition = metrics_of(data)[key] or BY_NAME[first.metric]
+        if len(set(positives.values())) > 1 and not definition.symmetric:
             raise ValueError(
                 f"metric {first.metric!r} has another positive class for each model: {positives}. "
                 "Pass pos_label."

@@ -7,10 +7,9 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack, cast, overloa
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Device
-from gpu_pfi.data import as_table
+from gpu_pfi.data import as_table, check_same_order
 from gpu_pfi.data.checksum import checksum
 from gpu_pfi.data.dataset import Dataset, names_a_column
-from gpu_pfi.data.pairing import check_same_order
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.execution.local import run_locally
 from gpu_pfi.execution.outcome import Outcome

@@ -17,7 +17,7 @@ import gpu_pfi
 from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.data import checksum as checksums
 from gpu_pfi.data.checksum import checksum
-from gpu_pfi.evaluation import Evaluation
+from gpu_pfi.data.dataset import Dataset
 from tests.cuda import cupy_double
 
 N = 160
@@ -32,8 +32,8 @@ RUN = {"metric": "mse", "n_repeats": 2, "seed": 0, "device": "cpu"}
 
 @pytest.fixture
 def preparations(monkeypatch):
-    made, of = [], Evaluation.of
-    monkeypatch.setattr(Evaluation, "of", lambda *data, **more: made.append(1) or of(*data, **more))
+    made, checked = [], Dataset.checked
+    monkeypatch.setattr(Dataset, "checked", lambda *data: made.append(1) or checked(*data))
     return made
 
 

@@ -12,7 +12,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import gpu_pfi
-from gpu_pfi.evaluation import Evaluation
+from gpu_pfi import importance
 from gpu_pfi.integrations import sklearn as drop_in
 from gpu_pfi.options import OptionKeywords, Options
 
@@ -46,8 +46,8 @@ def test_every_list_of_the_options_agrees(monkeypatch):
     assert set(defaults) <= set(inspect.getdoc(function).splitlines())
 
     passed, given = {}, {name: object() for name in defaults}
-    evaluation = Evaluation.of(X, Y)
-    monkeypatch.setattr(Evaluation, "of", lambda X, y, **all_: passed.update(all_) or evaluation)
+    data = importance.prepare(X, Y, {})
+    monkeypatch.setattr(importance, "prepare", lambda X, y, all_: passed.update(all_) or data)
     function(Ridge().fit(X, Y), X, Y, **given)
     assert passed == given
 

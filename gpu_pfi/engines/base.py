@@ -16,7 +16,7 @@ from gpu_pfi.data import Table
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.targets import Loss, Targets
 from gpu_pfi.models import Model, Output
-from gpu_pfi.models.adapters.traits import may_use_gpu
+from gpu_pfi.models.recognition import may_use_gpu
 from gpu_pfi.shuffles.donors import Distinct, Donors, Variants
 
 Predictions: TypeAlias = dict[Output, Array]

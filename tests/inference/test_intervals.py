@@ -4,7 +4,6 @@ from functools import cache
 
 import numpy as np
 import pytest
-from gpu_pfi.evaluation import reporting
 from scipy.optimize import brentq
 from scipy.stats import kurtosis, norm, skew, t
 from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
@@ -12,6 +11,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 
 import gpu_pfi
 from benchmarks import coverage, populations
+from gpu_pfi.execution import outcome
 from gpu_pfi.inference import intervals
 from gpu_pfi.inference.intervals import SampleSize, sample_size
 from tests.support import reference
@@ -119,7 +119,7 @@ def inferred(monkeypatch):
         calls.append(arguments)
         return intervals.confidence_intervals(*arguments)
 
-    monkeypatch.setattr(reporting, "confidence_intervals", spy)
+    monkeypatch.setattr(outcome, "confidence_intervals", spy)
     return calls
 
 

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-from gpu_pfi.evaluation import evaluation
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import gpu_pfi
-from gpu_pfi.engines.linear import fused as linear_errors
+from gpu_pfi.engines.linear import fused
+from gpu_pfi.execution import local
 from tests.support import reference
 from tests.support.engines import run
 
@@ -34,8 +34,8 @@ def test_ties_of_a_linear_model_on_binary_features_stay_ties(features, device):
 def test_squared_errors_summed_at_once_equal_the_loop(
     dtype, tolerance, weighted, device, monkeypatch
 ):
-    monkeypatch.setattr(linear_errors, "VALUES_AT_ONCE", {"cpu": 400, "gpu": 400})
-    monkeypatch.setattr(evaluation, "run", None)  # the general way must not be taken
+    monkeypatch.setattr(fused, "VALUES_AT_ONCE", {"cpu": 400, "gpu": 400})
+    monkeypatch.setattr(local, "accumulate", None)  # the general way must not be taken
     n_rows, rng = 70, np.random.default_rng(0)
     X = rng.normal(size=(n_rows, 5)).round(1).astype(dtype)
     y = (X @ rng.normal(size=(5, 2)) + rng.normal(size=(n_rows, 2))).astype(dtype)
