@@ -1,5 +1,6 @@
 """What all entry points have in common: options, warnings and documented examples."""
 
+import ast
 import dataclasses
 import doctest
 import importlib
@@ -21,17 +22,23 @@ X = np.random.default_rng(0).normal(size=(200, 3))
 Y = X @ [1.0, 2.0, 3.0]
 
 
-def modules_with_examples():
+def examples():
+    """By the source, as `doctest` skips a class that names another module as its own."""
     for path in sorted(PACKAGE.rglob("*.py")):
-        lines = path.read_text("utf-8").splitlines()
-        if any(">>> " in line and "+SKIP" not in line for line in lines):
-            parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
-            yield ".".join(parts).removesuffix(".__init__")
+        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        module = ".".join(parts).removesuffix(".__init__")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                text = ast.get_docstring(node) or ""
+                if any(">>> " in line and "+SKIP" not in line for line in text.splitlines()):
+                    yield pytest.param(module, text, id=f"{module}.{getattr(node, 'name', '')}")
 
 
-@pytest.mark.parametrize("name", list(modules_with_examples()))
-def test_documented_examples_run(name):
-    outcome = doctest.testmod(importlib.import_module(name))
+@pytest.mark.parametrize(("module", "text"), list(examples()))
+def test_documented_examples_run(module, text):
+    names = vars(importlib.import_module(module))
+    example = doctest.DocTestParser().get_doctest(text, names, module, None, 0)
+    outcome = doctest.DocTestRunner().run(example)
     assert outcome.attempted and not outcome.failed
 
 

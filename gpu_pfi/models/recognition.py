@@ -199,7 +199,7 @@ def parts_of(model: Any) -> list[Any]:
             waiting.extend(value for value in held.values() if type(value) not in _PLAIN_DATA)
         elif isinstance(held, partial):
             waiting.append(held.func)
-        elif callable(held) or hasattr(held, "fit") or hasattr(held, "predict"):
+        elif callable(held) or any(hasattr(held, name) for name in ("fit", *_METHODS)):
             parts[id(held)] = held
             waiting.extend(_held_by(held))
     return list(parts.values())

@@ -8,7 +8,6 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import gpu_pfi
 from gpu_pfi.engines.linear import fused
-from gpu_pfi.execution import local
 from tests.support import reference
 from tests.support.engines import run
 
@@ -32,10 +31,10 @@ def test_ties_of_a_linear_model_on_binary_features_stay_ties(features, device):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-6)])
 def test_squared_errors_summed_at_once_equal_the_loop(
-    dtype, tolerance, weighted, device, monkeypatch
+    dtype, tolerance, weighted, device, monkeypatch, caplog
 ):
     monkeypatch.setattr(fused, "VALUES_AT_ONCE", {"cpu": 400, "gpu": 400})
-    monkeypatch.setattr(local, "accumulate", None)  # the general way must not be taken
+    caplog.set_level("DEBUG", "gpu_pfi")
     n_rows, rng = 70, np.random.default_rng(0)
     X = rng.normal(size=(n_rows, 5)).round(1).astype(dtype)
     y = (X @ rng.normal(size=(5, 2)) + rng.normal(size=(n_rows, 2))).astype(dtype)
@@ -45,6 +44,7 @@ def test_squared_errors_summed_at_once_equal_the_loop(
     results = gpu_pfi.permutation_importance(
         model, X, y, metric=["mse", "rmse", "r2"], device=device, **options
     )
+    assert [record.kernel for record in caplog.records] == ["fused"]
     for metric, result in results.items():
         evaluate = partial(reference.model_score, model, y=y, metric=metric, weights=weights)
         reference.assert_matches(result, reference.loop(evaluate, X, [[4], [3], [0]]), tolerance)
