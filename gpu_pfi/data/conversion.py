@@ -28,12 +28,6 @@ from gpu_pfi.backend.arrays import (
 from gpu_pfi.errors import Unsupported
 
 _DLPACK_CUDA = (2, 13)  # DLPack's codes for device memory and for managed memory.
-_FRAME_CLASSES = {
-    "pandas": "DataFrame",
-    "cudf": "DataFrame",
-    "polars": "DataFrame",
-    "pyarrow": "Table",
-}
 
 EXACT_IN_FLOAT64 = 2**53
 """Float64 holds every whole number up to this one."""
@@ -44,8 +38,8 @@ Names: TypeAlias = Sequence[Hashable] | None
 
 def frame_library(value: object) -> str | None:
     """The name of the library whose data frame this is; None if it is no frame."""
-    for library, name in _FRAME_CLASSES.items():
-        if is_instance(value, library, name):
+    for library in _COLUMN_READERS:
+        if is_instance(value, library, "Table" if library == "pyarrow" else "DataFrame"):
             return library
     return None
 
@@ -81,10 +75,10 @@ def count_rows(X: Any) -> int:
 
 
 def column_names(rows: Any) -> Names:
-    library = frame_library(rows)
-    if library is None:
+    if (library := frame_library(rows)) is None:
         return None
-    return list(rows.column_names if library == "pyarrow" else rows.columns)
+    names = rows.column_names if library == "pyarrow" else rows.columns
+    return list(names.tolist() if library in ("pandas", "cudf") else names)
 
 
 def frame_series(frame: Any) -> list[Any]:
@@ -274,8 +268,7 @@ def _cudf_values(series: Any) -> Array:
         return series_values(series.to_arrow())
     if not series.null_count:
         return series.values
-    missing = series.isna().values
-    return _with_missing(series.dropna().values, missing)
+    return _with_missing(series.dropna().values, series.isna().values)
 
 
 def _frame_values(frame: Any, argument: str) -> Array:
@@ -286,8 +279,7 @@ def _frame_values(frame: Any, argument: str) -> Array:
     columns = list(map(series_values, frame_series(frame)))
     if len(columns) == 1:
         return columns[0][:, None]
-    numbers = stack_columns(columns)
-    if numbers is not None:
+    if (numbers := stack_columns(columns)) is not None:
         return numbers
     return _missing_as_none(
         np.stack([to_host(column).astype(object) for column in columns], axis=1)
@@ -314,17 +306,14 @@ def too_large_for_float(values: Array) -> bool:
 
 def _with_missing(present: Array, missing: Array) -> Array:
     """The `present` values, spread over the places that are not `missing`."""
+    shape, kind = missing.shape + present.shape[1:], present.dtype.kind
     if not missing.any():
-        return present.reshape(missing.shape + present.shape[1:])
-    kind = present.dtype.kind
+        return present.reshape(shape)
     if kind in "iuf" and not too_large_for_float(present):
-        dtype = present.dtype if kind == "f" else np.float64
-        full = namespace(present).full(missing.shape + present.shape[1:], np.nan, dtype)
+        full = namespace(present).full(shape, np.nan, present.dtype if kind == "f" else np.float64)
     else:
         present, missing = to_host(present), to_host(missing)
-        full = np.full(
-            missing.shape + present.shape[1:], None, present.dtype if kind in "Mm" else object
-        )
+        full = np.full(shape, None, present.dtype if kind in "Mm" else object)
     full[~missing] = present
     return full
 

@@ -7,7 +7,7 @@ an index or field metadata, or to leave cuDF's donors on the GPU.
 import sys
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -22,7 +22,7 @@ from gpu_pfi.backend.arrays import (
     sole_dtype,
     to_device_of,
 )
-from gpu_pfi.data.conversion import series_values, stack_columns, without_string_views
+from gpu_pfi.data.conversion import column_names, series_values, stack_columns, without_string_views
 from gpu_pfi.data.dense import (
     BufferStack,
     ColumnIndex,
@@ -46,9 +46,7 @@ def frame_table(frame: Any, lone: bool = False) -> Table:
     """`lone` says that the frame wraps one series, which the model must get as a series."""
     if is_instance(frame, "pandas", "DataFrame"):
         return _PandasTable(frame, lone)
-    if is_instance(frame, "cudf", "DataFrame"):
-        return _CudfTable(frame, lone)
-    return _ColumnarTable(frame, lone)
+    return (_CudfTable if is_instance(frame, "cudf", "DataFrame") else _ColumnarTable)(frame, lone)
 
 
 def series_table(series: Any) -> Table:
@@ -116,8 +114,9 @@ def _keeps_labels(rows: Rows, copies: int) -> bool:
 class _FrameTable(Table):
     """What the tables of all frame libraries share. Subclasses supply their library's calls."""
 
-    def __init__(self, frame: Any, lone: bool, names: list[Hashable]) -> None:
+    def __init__(self, frame: Any, lone: bool) -> None:
         check_shape(frame.shape)
+        names = column_names(frame) or ()
         if len(set(names)) < len(names):
             repeated = [name for name, count in Counter(names).items() if count > 1]
             raise ValueError(f"X has duplicated column names: {repeated}. Rename or drop them.")
@@ -146,15 +145,9 @@ class _FrameTable(Table):
         return frame_table(self._rows(rows), self._lone)
 
     def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
-        sources = {
-            at: self._tiled(own, 1) for at, own in zip(columns.tolist(), donors.T, strict=True)
-        }
-        return frame_table(
-            self._replace(self._copy(self._tiled(rows, 1), False), sources), self._lone
-        )
-
-    def on_host(self) -> Table:
-        return self
+        sources = dict(zip(columns.tolist(), map(self._tiled, donors.T), strict=True))
+        base = self._copy(self._tiled(rows), False)
+        return frame_table(self._replace(base, sources), self._lone)
 
     def on_gpu(self) -> Table:
         if not self._all_numeric():
@@ -176,7 +169,7 @@ class _FrameTable(Table):
         pairs = ((self._series(first, j), self._series(second, j)) for j in range(first.shape[1]))
         return all(a.equals(b) or same_values(series_values(a), series_values(b)) for a, b in pairs)
 
-    def _tiled(self, rows: Rows, copies: int) -> Array:
+    def _tiled(self, rows: Rows, copies: int = 1) -> Array:
         """The positions of these rows, `copies` times over, on the table's device."""
         xp = np if self.gpu_index is None else sys.modules["cupy"]
         if isinstance(rows, slice):
@@ -231,9 +224,6 @@ class _IndexedTable(_FrameTable):
 
     indexed = True
 
-    def __init__(self, frame: Any, lone: bool) -> None:
-        super().__init__(frame, lone, frame.columns.tolist())
-
     def drop(self, position: int) -> Table:
         kept = np.delete(np.arange(len(self.names)), position).tolist()
         return frame_table(self._frame.iloc[:, kept])
@@ -241,7 +231,7 @@ class _IndexedTable(_FrameTable):
     def _rows(self, rows: Rows) -> Any:
         if isinstance(rows, slice):
             return self._frame.iloc[rows]
-        return self._frame.take(self._tiled(rows, 1))
+        return self._frame.take(self._tiled(rows))
 
     def _series(self, frame: Any, position: int) -> Any:
         return frame.iloc[:, position]
@@ -377,7 +367,7 @@ class _CudfTable(_IndexedTable):
         self._require_own_gpu()
         return super().on_gpu()
 
-    def _tiled(self, rows: Rows, copies: int) -> Array:
+    def _tiled(self, rows: Rows, copies: int = 1) -> Array:
         self._require_own_gpu()
         return super()._tiled(rows, copies)
 
@@ -426,7 +416,7 @@ class _ColumnarTable(_FrameTable):
         import narwhals.stable.v2 as narwhals
 
         self._is_arrow = is_instance(frame, "pyarrow", "Table")
-        super().__init__(frame, lone, frame.column_names if self._is_arrow else frame.columns)
+        super().__init__(frame, lone)
         self._wrapped = narwhals.from_native(frame, eager_only=True)
         self.row_bytes = int(self._wrapped.estimated_size()) // max(self.n_rows, 1) + 1
 
@@ -446,7 +436,7 @@ class _ColumnarTable(_FrameTable):
         if isinstance(rows, slice) and rows.step in (None, 1):
             start, stop, _ = rows.indices(self.n_rows)
             return self._frame.slice(start, max(stop - start, 0))
-        return self._copy(self._tiled(rows, 1), True)
+        return self._copy(self._tiled(rows), True)
 
     def _series(self, frame: Any, position: int) -> Any:
         return frame.column(position) if self._is_arrow else frame.to_series(position)

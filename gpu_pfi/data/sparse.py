@@ -122,12 +122,6 @@ class _SparseTable(Table):
         kept = np.delete(np.arange(len(self.names)), position)
         return _SparseTable(self.matrix[:, kept], self.layout)
 
-    def on_host(self) -> Table:
-        return self
-
-    def on_gpu(self) -> Table:
-        return self
-
     def entries(self, columns: HostArray, rows: HostArray) -> _Entries:
         """What these rows store in these columns. The result's rows are positions in `rows`."""
         if len(columns) > 1:

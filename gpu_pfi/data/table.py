@@ -90,14 +90,14 @@ class Table(ABC):
     def drop(self, position: int) -> "Table":
         """A table without this column."""
 
-    @abstractmethod
     def on_host(self) -> "Table":
         """The table for a model that cannot read GPU memory; itself if it is on the host."""
+        return self
 
-    @abstractmethod
     def on_gpu(self) -> "Table":
         """The table for a model that takes CuPy arrays, on the current GPU.
 
         Itself if it is there already, or if an array would lose something (categories, text,
         sparsity, large integers).
         """
+        return self

@@ -49,11 +49,8 @@ class Sample:
         self._by_column = container.tocsc() if self.sparse else None
         frame = nw.from_native(container, eager_only=True, pass_through=True)
         dtypes = frame.schema.dtypes() if isinstance(frame, nw.DataFrame) else []
-        self._categories = {
-            position
-            for position, dtype in enumerate(dtypes)
-            if isinstance(dtype, nw.Categorical | nw.Enum)
-        }
+        kinds = nw.Categorical, nw.Enum
+        self._categories = {at for at, dtype in enumerate(dtypes) if isinstance(dtype, kinds)}
 
     def column(self, position: int) -> CodedColumn:
         """The sampled rows of a column. Each step of a sequence counts as a row."""
