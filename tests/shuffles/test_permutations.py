@@ -9,7 +9,9 @@ from scipy import stats
 import gpu_pfi
 from gpu_pfi.backend.arrays import to_host
 from gpu_pfi.backend.devices import Device, Gpu
-from gpu_pfi.shuffles.donors import Shuffles, sample_rows
+from gpu_pfi.options import Options
+from gpu_pfi.shuffles.choice import sampled_rows
+from gpu_pfi.shuffles.donors import Shuffles
 from gpu_pfi_kernels.permutations import LARGEST_SHUFFLED
 
 # Both generators, and for the larger one domains that it fills and that it does not.
@@ -92,7 +94,8 @@ def test_rows_past_two_billion_have_donors(device):
 
 @pytest.mark.parametrize("n_rows", [20, 2000])
 def test_every_row_is_sampled_equally_often(n_rows):
-    samples = np.array([sample_rows(n_rows, n_rows // 4, seed) for seed in range(400)])
+    options = (Options(n_samples=n_rows // 4, seed=seed) for seed in range(400))
+    samples = np.array([sampled_rows(n_rows, each) for each in options])
     assert (np.diff(samples, axis=1) > 0).all()
     counts = np.bincount(samples.ravel(), minlength=n_rows)
     # Without replacement, a count's variance is three quarters of its mean.
