@@ -27,12 +27,20 @@ def complete_the_simulator():
     """It lacks external streams, options that shape machine code, and NumPy's scalar types."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         from numba import cuda
+        from numba.cuda.simulator.kernel import BlockThread
         from numba.cuda.simulator.kernelapi import FakeCUDAShared
 
     jit, array = cuda.jit, FakeCUDAShared.array
     FakeCUDAShared.array = lambda self, shape, dtype: array(self, shape, np.dtype(dtype))
     cuda.jit = lambda *function, device=False, **options: jit(*function, device=device)
     cuda.external_stream = lambda pointer: cuda.stream()
+
+    def is_alive(lane):
+        # The simulator polls its lanes in a tight loop, which keeps the GIL from them.
+        lane.join(1e-4)
+        return threading.Thread.is_alive(lane)
+
+    BlockThread.is_alive = is_alive
 
 
 @pytest.fixture(autouse=True, scope="session")
