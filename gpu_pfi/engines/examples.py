@@ -8,8 +8,8 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.backend.devices import Device
-from gpu_pfi_kernels.examples import INSIDE, find_bin_examples, find_extremes
-from gpu_pfi_kernels.forest.binning import ROWS_AT_ONCE
+from gpu_pfi_kernels.extremes import find_extremes
+from gpu_pfi_kernels.forest.binning import INSIDE, ROWS_AT_ONCE, find_bin_examples
 
 MISSING, EXTREME, AT_A_CUT, IN_A_BIN = range(4)
 """The kinds of example, in the order that they are taken where not all fit."""

@@ -1,4 +1,7 @@
-"""Kernels on CUDA. Only this module imports numba-cuda."""
+"""Compiles and launches kernels on CUDA. Only this module imports numba-cuda.
+
+A kernel's body is wrapped in a function that builds its `Team` from the block and thread indices.
+"""
 
 import importlib
 import warnings
@@ -26,7 +29,7 @@ if not hasattr(np, "row_stack") and not config.ENABLE_CUDASIM:
 
 
 def _add(array: Array, position: Any, value: Any) -> None:
-    if value != 0:
+    if value != 0:  # The test is cheaper than an atomic addition.
         cuda.atomic.add(array, position, value)
 
 
@@ -34,13 +37,13 @@ def _wait() -> None:
     cuda.syncthreads()
 
 
-def _expect(row: Array) -> None:
-    """Other warps run while one waits for memory."""
+def _prefetch(row: Array) -> None:
+    """A GPU needs no prefetch, since other warps run while one waits for memory."""
 
 
 _add_atomically = cuda.jit(device=True, forceinline=True)(_add)
 _wait_for_block = cuda.jit(device=True, forceinline=True)(_wait)
-_ignore_hint = cuda.jit(device=True, forceinline=True)(_expect)
+_ignore_hint = cuda.jit(device=True, forceinline=True)(_prefetch)
 
 
 @cache
@@ -62,7 +65,7 @@ def compiled(kernel: Kernel) -> Any:
 
 @lru_cache
 def _stream(gpu: int, handle: int) -> Any:
-    """Kept, since Numba sets up a launch anew for each new stream object."""
+    """Streams are kept, since Numba sets up a launch anew for each new stream object."""
     return cuda.external_stream(handle)
 
 

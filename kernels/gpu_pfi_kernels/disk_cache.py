@@ -16,9 +16,9 @@ _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 def make_safe(dispatcher: Any) -> None:
-    """For a function compiled with `cache=True`, on either device."""
+    """Amend the cache of a function that was compiled with `cache=True`, for either device."""
     cache: Any = getattr(dispatcher, "_cache", None)
-    if not hasattr(cache, "_cache_file"):  # the simulator, or NUMBA_DISABLE_JIT
+    if not hasattr(cache, "_cache_file"):  # The simulator and NUMBA_DISABLE_JIT have no cache.
         return
     # The object stays, because numba-cuda tests its class.
     cache._cache_file = _CheckedFiles(cache._cache_file)
@@ -42,7 +42,7 @@ class _CheckedFiles:
         self._files = files
 
     def load(self, key: Any) -> Any:
-        with suppress(Exception):  # unpickling rubbish can raise anything
+        with suppress(Exception):  # Unpickling rubbish can raise anything.
             label, payload = self._files.load(key)
             if label == _label(key, payload):
                 return pickle.loads(payload)
@@ -56,7 +56,7 @@ class _CheckedFiles:
         except Exception as error:
             if getattr(error, "errno", None) in _NO_ROOM:
                 raise
-            self.flush()  # the index is damaged, so a new one takes its place
+            self.flush()  # The index is damaged, so a new one takes its place.
             self._files.save(key, entry)
 
     def flush(self) -> None:

@@ -25,10 +25,14 @@ Integer: TypeAlias = Any
 """Compiled, Python's and NumPy's integers are one and the same."""
 
 wide: Callable[[Any], Integer] = np.int64
+"""Casts to int64, so that all branches give a variable the same type."""
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Team(NamedTuple):
+    """Where a lane is in the launch, and the operations that differ between the devices."""
+
     number: int
     size: int
     """This team's number, and how many teams there are."""
@@ -44,7 +48,7 @@ class Team(NamedTuple):
     wait: Callable[[], None]
     """Returns once every lane of the team has called it."""
 
-    expect: Callable[[Array], None]
+    prefetch: Callable[[Array], None]
     """Says that a contiguous row will be read soon. The CPU starts to fetch it."""
 
 
@@ -61,6 +65,7 @@ def _source_stamp() -> str:
 
 
 def cached_jit(jit: Callable[..., Any], function: Any, name: str, **options: Any) -> Any:
+    """Compile with `jit`, keeping the machine code on disk where a folder allows it."""
     # The disk cache is named after the function and watches only that function's own file. A name
     # with a hash of all our files keeps kernels apart, and fresh when a helper changes.
     function.__name__ = function.__qualname__ = f"{name}_{_source_stamp()}"
@@ -89,8 +94,8 @@ def _wait_for_nobody() -> None:
 
 
 @portable
-def _fetch_early(row: Array) -> None:
-    """One prefetch for each cache line of 64 bytes. A `range` with this stride would divide."""
+def _prefetch_row(row: Array) -> None:
+    """Prefetch each cache line of 64 bytes. A `range` with this stride would cost a division."""
     position, stride = 0, 16 if row.itemsize == 4 else 8
     while position < len(row):
         prefetch(row, position)
@@ -114,9 +119,9 @@ class Kernel:
         body = self.body
 
         def run(shared: Array, arguments: tuple[Any, ...]) -> None:
-            body(Team(0, 1, 0, 1, shared, _add_alone, _wait_for_nobody, _fetch_early), *arguments)
+            body(Team(0, 1, 0, 1, shared, _add_alone, _wait_for_nobody, _prefetch_row), *arguments)
 
-        # Only reassociation: the other fast-math flags would change what NaN means.
+        # The other fast-math flags would change what NaN means.
         fastmath = {"reassoc"} if self._reorder_sums else False
         options = {"nogil": True, "fastmath": fastmath, "no_cfunc_wrapper": True, "_nrt": False}
         compiled = cached_jit(numba.njit, run, f"{body.__name__}_cpu", **options)
@@ -124,12 +129,17 @@ class Kernel:
 
 
 def kernel(lanes: int = 256, reorder_sums: bool = False) -> Callable[[Callable[..., None]], Kernel]:
+    """Make a `Kernel` of a body.
+
+    `lanes` is the size of a block on CUDA. `reorder_sums` lets the CPU add floats in any fixed
+    order, without which a sum cannot vectorise.
+    """
     return lambda body: Kernel(body, lanes, reorder_sums)
 
 
 @portable
 def first_thread(team: Team) -> int:
-    """With `all_threads`, for work that is shared among lanes with no regard to teams."""
+    """This lane's number among those of all teams, for work that needs no shared memory."""
     return team.number * team.lanes + team.lane
 
 

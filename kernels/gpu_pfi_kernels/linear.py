@@ -1,4 +1,10 @@
-"""A linear model's margins for shuffled rows, with no matrix built."""
+"""A linear model's margins and squared errors for shuffled rows, with no shuffled matrix built.
+
+Shuffling a column moves a row's margin by `weight * (donor's value - own value)`. `shift_margins`
+writes those margins, for any metric to score. It must gather the donors' values one at a time.
+`sum_linear_errors` serves only squared errors and stores no margin, so its lanes can run along a
+donor's row, which is contiguous.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +13,10 @@ import numpy as np
 from gpu_pfi_kernels.kernel import Array, Team, kernel, portable
 
 ROWS = 64
+"""The rows that a team of `shift_margins` takes at a time, one for each lane on CUDA."""
+
+FUSED_ROWS = 8
+"""The same for `sum_linear_errors`, which reads each row twice and wants it still in the cache."""
 
 
 class Terms(NamedTuple):
@@ -20,8 +30,8 @@ class Terms(NamedTuple):
     """int32: the features' columns, one feature after another."""
 
     variants: Array
-    """int32 (variants, 4): its row of the result, where its columns start and end, and its row of
-    the donors. In the order of the last, so that a donor is fetched once for all its columns."""
+    """int32 (variants, 4): the row of the result, the start and end in `columns`, and the source.
+    They are sorted by source, so that a donor is fetched once for all its columns."""
 
     rounder: float
     """Adding and subtracting this rounds a product to a grid on which sums are exact, so that
@@ -38,14 +48,16 @@ def shift_margins(
     team: Team, terms: Terms, values: Array, first_row: int, donors: Array, own_sums: Array,
     fetched: Array, margins: Array,
 ) -> None:  # fmt: skip
-    """Fill `margins[variant, output, row]`; rows and donors are as for `walk`.
+    """Fill `margins[variant, output, i]` for the rows `values[first_row + i]`.
 
-    For scratch, `own_sums` is float64 (teams, ROWS), and `fetched` (teams, 2, ROWS) like `values`.
+    For each block of rows it sums their own margins once, then adds each variant's change. The
+    scratch array `own_sums` is float64 (teams, ROWS); `fetched` is (teams, 2, ROWS), like `values`.
     """
     _, n_outputs, n_rows = margins.shape
     whole, rounder = own_sums[team.number], terms.rounder
     given, kept = fetched[team.number, 0], fetched[team.number, 1]
     donor_step = 1 if donors.shape[1] > 1 else 0
+    # With over a quarter of the columns shuffled, nearly all of a donor's row will be read.
     uses_whole_rows = donor_step > 0 and 4 * len(terms.variants) > len(donors) * values.shape[1]
     for first in range(team.number * ROWS, n_rows, team.size * ROWS):
         count, own = min(ROWS, n_rows - first), values[first_row + first :]
@@ -64,7 +76,8 @@ def shift_margins(
                 variant, start, end, source = entry[0], entry[1], entry[2], entry[3]
                 mine, out = donors[source, first * donor_step :], margins[variant, output, first:]
                 if source != fetched_source and uses_whole_rows:
-                    # Touch each cache line of the donors now, when all can be fetched at once.
+                    # Reading one value in 16 brings in all of the donors' cache lines side by side.
+                    # The sum is not used; it only keeps the compiler from dropping the reads.
                     fetched_source = source
                     for row in range(team.lane, count, team.lanes):
                         touched = values[np.uint64(mine[np.uint32(row)])]
@@ -73,7 +86,7 @@ def shift_margins(
                 if end - start == 1 and donor_step:
                     at = np.uint32(terms.columns[start])
                     weight = weights[at]
-                    # Scattered loads apart from arithmetic: more are under way, and it vectorises.
+                    # In loops of their own, the scattered loads overlap and the sums vectorise.
                     for row in range(team.lane, count, team.lanes):
                         i = np.uint32(row)
                         given[i], kept[i] = values[np.uint64(mine[i]), at], own[i, at]
@@ -92,3 +105,44 @@ def shift_margins(
                         change = _product(weights[at], values[donor, at], rounder)
                         total += change - _product(weights[at], own[i, at], rounder)
                     out[i] = total + base
+
+
+@portable
+def _rounded(margin: Any, is_float32: bool) -> Any:
+    return np.float64(np.float32(margin)) if is_float32 else margin
+
+
+@kernel(lanes=128, reorder_sums=True)
+def sum_linear_errors(
+    team: Team, values: Array, slopes: Array, base: float, is_float32: bool, truths: Array,
+    weights: Array, first_row: int, donors: Array, own: Array, changes: Array,
+) -> None:  # fmt: skip
+    """Add each weighted change in loss to `changes[team, repeat, column]`, for one output.
+
+    `values`, `truths` and `weights` (empty for ones) cover all rows. `is_float32` rounds margins
+    as such a model does. `own` is float64 (2, rows): it gets each row's margin and its loss.
+    """
+    n_repeats, n_rows = donors.shape
+    for first in range(team.number * FUSED_ROWS, n_rows, team.size * FUSED_ROWS):
+        end = min(first + FUSED_ROWS, n_rows)
+        for row in range(first + team.lane, end, team.lanes):
+            mine, margin = values[first_row + row], base
+            for column in range(len(slopes)):
+                margin += slopes[column] * np.float64(mine[column])
+            own[0, row] = margin
+            own[1, row] = (_rounded(margin, is_float32) - truths[first_row + row]) ** 2
+        team.wait()
+        for row in range(first, end):
+            mine, margin = values[first_row + row], own[0, row]
+            before = _rounded(margin, is_float32)
+            doubled_error = 2 * (before - truths[first_row + row])
+            weight = weights[first_row + row] if len(weights) else 1.0
+            for repeat in range(n_repeats):
+                team.prefetch(values[np.uint64(donors[repeat, min(row + 1, n_rows - 1)])])
+                given, sums = values[np.uint64(donors[repeat, row])], changes[team.number, repeat]
+                for column in range(team.lane, len(slopes), team.lanes):
+                    at = np.uint32(column)
+                    shift = slopes[at] * (np.float64(given[at]) - np.float64(mine[at]))
+                    shift = _rounded(margin + shift, True) - before if is_float32 else shift
+                    # This is (error + shift)² - error², with no large terms that cancel.
+                    sums[at] += weight * shift * (shift + doubled_error)

@@ -1,4 +1,9 @@
-"""Uniform permutations from a counter-based generator, the same on every device."""
+"""Random permutations from a counter-based generator, the same on every device.
+
+Few rows get a Fisher-Yates shuffle. More get a Feistel network: a keyed bijection of a range a
+little larger than the rows, applied again until the result is a row (cycle walking). That gives
+any row's donor with no table, so tiles, threads and workers each compute their own part.
+"""
 
 from typing import Any
 
@@ -6,9 +11,12 @@ import numpy as np
 
 from gpu_pfi_kernels.kernel import Array, Team, all_threads, first_thread, kernel, portable
 
-# A Feistel network is not uniform on small domains, and Fisher-Yates is serial on large ones.
 LARGEST_SHUFFLED = 1024
+"""A Feistel network is not uniform on small domains, and Fisher-Yates is serial on large ones."""
+
 ROUNDS = 5
+"""Each moves both halves, so there are ten Feistel rounds, as in the FF1 cipher for small domains.
+Changing either constant changes the shuffles of every seed."""
 
 
 @portable
@@ -22,12 +30,13 @@ def _mix(value: Any, counter: Any) -> Any:
 
 @portable
 def _below(limit: Any, key: Any, counter: Any) -> Any:
+    """A random integer in [0, limit), by scaling 32 random bits."""
     return ((_mix(key, counter) >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32)
 
 
 @portable
 def _scramble(half: Any, key: Any) -> Any:
-    """MurmurHash3's finaliser. In 32 bits, so that the CPU does eight rows at once."""
+    """MurmurHash3's finaliser. It keeps to 32 bits, so that the CPU does eight rows at once."""
     state = np.uint32(half ^ key)
     state = np.uint32(np.uint32(state ^ (state >> np.uint32(16))) * np.uint32(0x85EBCA6B))
     state = np.uint32(np.uint32(state ^ (state >> np.uint32(13))) * np.uint32(0xC2B2AE35))
@@ -41,7 +50,7 @@ def _round(position: Any, keys: Any, low_bits: Any, high_size: Any) -> Any:
     low, high = np.uint32(np.uint32(position) & low_mask), np.uint32(position >> low_bits)
     step = np.uint64(_scramble(low, np.uint32(keys))) * np.uint64(high_size)
     high = np.uint32(high + np.uint32(step >> np.uint64(32)))
-    high = min(high, np.uint32(high - high_size))  # modulo, as a negative difference wraps
+    high = min(high, np.uint32(high - high_size))  # A modulo, since a negative difference wraps.
     low = np.uint32(np.uint32(low + _scramble(high, np.uint32(keys >> np.uint64(32)))) & low_mask)
     return (np.uint64(high) << low_bits) | np.uint64(low)
 
@@ -60,6 +69,7 @@ def permute(team: Team, keys: Array, n_rows: int, first_row: int, donors: Array)
                 donors[repeat, row] = donors[repeat, other]
                 donors[repeat, other] = row
         return
+    # A position splits into a low half of `bits` bits and a high half below `high_size`.
     bits = 0
     while (1 << (2 * bits)) < n_rows:
         bits += 1
@@ -76,7 +86,7 @@ def permute(team: Team, keys: Array, n_rows: int, first_row: int, donors: Array)
                 mine[at] = _round(np.uint64(mine[at]), round_keys, low_bits, high_size)
         for row in range(first, width, step):
             donor = np.uint64(mine[np.uint64(row)])
-            while donor >= np.uint64(n_rows):  # the domain is a little larger: follow the cycle in
+            while donor >= np.uint64(n_rows):  # Walk the cycle until it comes back to a row.
                 for number in range(ROUNDS):
                     donor = _round(donor, _mix(key, number), low_bits, high_size)
                 mine[np.uint64(row)] = donor

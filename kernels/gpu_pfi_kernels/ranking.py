@@ -1,4 +1,9 @@
-"""Areas under ROC and precision-recall curves, ties included, from each class's sorted scores."""
+"""Areas under ROC and precision-recall curves, ties included.
+
+The caller sorts the scores of each class. Both areas are then sums over the positives of a term
+that depends on how many negatives score lower, which a merge of the two sorted lists finds. Each
+lane writes its own partial sum, so the total is the same on every run.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +12,7 @@ import numpy as np
 from gpu_pfi_kernels.kernel import Array, Team, kernel, portable
 
 CHUNK = 16384
+"""The positives that a team takes at a time, so that one variant can occupy many teams."""
 
 
 class Sorted(NamedTuple):
@@ -44,7 +50,7 @@ def _weight_before(rows: Sorted, variant: Any, position: Any) -> Any:
 
 
 @portable
-def _beaten(rows: Sorted, variant: Any, start: Any, score: Any) -> tuple[Any, Any]:
+def _weight_below(rows: Sorted, variant: Any, start: Any, score: Any) -> tuple[Any, Any]:
     """The count of rows below `score`, and their weight plus half that of the tied ones."""
     scores = rows.scores[np.uint64(variant)]
     below = _skip(scores, start, score, False)
@@ -55,8 +61,11 @@ def _beaten(rows: Sorted, variant: Any, start: Any, score: Any) -> tuple[Any, An
 
 @kernel(lanes=64)
 def sum_areas(team: Team, positives: Sorted, negatives: Sorted, roc: bool, partial: Array) -> None:
-    """Into `partial[variant, chunk, lane]`, over the positives: weight times the weight of the
-    negatives beaten (`roc`), or times the precision at that score."""
+    """Write the unscaled areas, in parts, to `partial[variant, chunk, lane]`.
+
+    Each positive adds its weight times that of the negatives below it if `roc`, and else its weight
+    times the precision at its score.
+    """
     n_variants, n_positives = positives.scores.shape
     n_chunks = partial.shape[1]
     for item in range(team.number, n_variants * n_chunks, team.size):
@@ -70,7 +79,7 @@ def sum_areas(team: Team, positives: Sorted, negatives: Sorted, roc: bool, parti
             score = scores[np.uint64(row)]
             weight = _weight_before(positives, variant, row + 1)
             weight -= _weight_before(positives, variant, row)
-            below, beaten = _beaten(negatives, variant, below, score)
+            below, beaten = _weight_below(negatives, variant, below, score)
             if roc:
                 total += weight * beaten
             elif weight > 0:
@@ -85,14 +94,14 @@ def sum_areas(team: Team, positives: Sorted, negatives: Sorted, roc: bool, parti
 def place_rows(
     team: Team, scores: Array, positive: Array, positives: Sorted, negatives: Sorted, lost: Array
 ) -> None:
-    """`lost[variant, 0, row]`: the share of the other class that the row is ranked wrongly against.
+    """Write to `lost[variant, 0, row]` the share of the other class on the wrong side of the row.
 
-    This is one minus DeLong's placement value.
+    This is one minus DeLong's placement value, from which an AUC gets its interval.
     """
     n_variants, n_rows = scores.shape
     for variant in range(team.number, n_variants, team.size):
         for row in range(team.lane, n_rows, team.lanes):
             others = negatives if positive[row] else positives
-            _, beaten = _beaten(others, variant, 0, scores[variant, row])
+            _, beaten = _weight_below(others, variant, 0, scores[variant, row])
             share = beaten / _weight_before(others, variant, others.scores.shape[1])
             lost[variant, 0, row] = 1.0 - share if positive[row] else share

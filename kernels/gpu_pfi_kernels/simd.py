@@ -13,7 +13,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 WIDTH = 16
-"""One cache line."""
+"""Sixteen int32 fill one cache line."""
 
 _INT = ir.IntType(32)
 _VECTOR = ir.VectorType(_INT, WIDTH)
@@ -33,7 +33,7 @@ def _instruction(typer: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any, pointee: Any) -> Any:
-    """Of an element of a contiguous array, counted from its start, with no check of bounds."""
+    """The address of an element of a contiguous array, with no check of bounds."""
     array = context.make_array(signature.args[0])(context, builder, values[0])
     return builder.bitcast(builder.gep(array.data, [values[1]]), pointee.as_pointer())
 
@@ -62,13 +62,16 @@ def prefetch(_: Any, array: Any, at: Any) -> Any:
         address = _address(context, builder, signature, values, ir.IntType(8))
         kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # to read, keep, as data
+        # The three flags say that it is for reading, should stay in every cache, and is data.
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
 
     return types.void(array, types.int64), build
 
 
 @_instruction
 def filled(_: Any, number: Any) -> Any:
+    """A vector that holds this number in every position."""
+
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         zeros = _VECTOR(None)
         first = builder.insert_element(zeros, values[0], _INT(0))
@@ -79,6 +82,8 @@ def filled(_: Any, number: Any) -> Any:
 
 @_instruction
 def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the positions where `left < right`, as signed numbers, and else `otherwise`."""
+
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.select(builder.icmp_signed("<", *values[:2]), *values[2:])
 

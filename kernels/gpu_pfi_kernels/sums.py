@@ -1,6 +1,8 @@
-"""Predictions, shaped (variants, outputs, rows), to float64 sums.
+"""Reduces predictions, shaped (variants, outputs, rows), to the float64 sums that metrics need.
 
-Each lane writes its own partial sums, so they come out the same on every run.
+`sum_distances` serves losses and `count_labels` confusion matrices. In both, each lane writes its
+own partial sums, so the totals are the same on every run. `sum_rows` sums over variants instead of
+rows, for intervals and for each row's importance.
 """
 
 from typing import Any, NamedTuple
@@ -10,10 +12,10 @@ import numpy as np
 from gpu_pfi_kernels.kernel import Array, Team, all_threads, first_thread, kernel, portable
 
 CHUNK = 32768
-"""The rows of one item."""
+"""The rows that a team takes at a time, so that a few variants can occupy many teams."""
 
 TOGETHER = 8
-"""The variants of one item, which share each load of a target."""
+"""The variants that share each load of a target. Their sums are two tuples, kept in registers."""
 
 
 @portable
@@ -48,6 +50,7 @@ def _add_four(
 
 @portable
 def _store_four(sums: tuple[Any, ...], first: Any, out: Array) -> None:
+    """Store backwards, so that the last variant's own sum overwrites those of its stand-ins."""
     last = len(out) - 1
     out[min(first + 3, last)], out[min(first + 2, last)] = sums[3], sums[2]
     out[min(first + 1, last)], out[min(first, last)] = sums[1], sums[0]
@@ -58,7 +61,7 @@ def sum_distances(
     team: Team, values: Array, targets: Array, weights: Array, first_row: int, squared: bool,
     partial: Array,
 ) -> None:  # fmt: skip
-    """Weighted absolute or squared distances into `partial[variant, output, chunk, lane]`.
+    """Sum weighted absolute or squared distances into `partial[variant, output, chunk, lane]`.
 
     `targets` (outputs, rows) and `weights` cover all rows. Empty weights are ones.
     """
@@ -118,8 +121,9 @@ def sum_rows(
     scale: float, features: Array, shares: Array, sources: Array, donors: Array, sums: RowSums,
     losses: Array,
 ) -> None:  # fmt: skip
-    """A row's loss is `scale` times its summed distances. Feature -1, the baseline, comes first.
+    """Add each variant's changes in the rows' losses to `sums`, weighted by its share.
 
+    A row's loss is `scale` times its summed distances. The baseline, feature -1, must come first.
     `losses` is float64 scratch for each row. Each step has its own loop, so that most vectorise.
     """
     n_variants, n_outputs, n_rows = values.shape
@@ -141,7 +145,7 @@ def sum_rows(
         for row in range(first, n_rows, step):
             i = np.uint64(row)
             losses[i] = share * scale * (losses[i] - baseline[i])
-            team.add(received, i, losses[i])  # launches on other streams add to the same rows
+            team.add(received, i, losses[i])  # Launches on other streams add to the same rows.
         for row in range(first, n_rows if len(weights) else 0, step):
             losses[np.uint64(row)] *= weights[np.uint64(first_row + row)]
         for row in range(first, n_rows, step):

@@ -1,9 +1,11 @@
-"""The forest engine: a tree ensemble's answers for shuffled rows, without predicting again."""
+"""The forest engine: a tree ensemble's answers for shuffled rows, without predicting again.
+
+It packs the trees, turns the rows into a table of bins, and picks the kernel that should be
+fastest. `gpu_pfi_kernels.forest` says why that gives the model's own answers.
+"""
 
 import math
-from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -14,17 +16,16 @@ from gpu_pfi.engines.base import Job, Tile, distinct_codes
 from gpu_pfi.engines.covering import UNMIXED
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.examples import BinExamples, Examples, joined
-from gpu_pfi.engines.forest import costs, tracing, walking
+from gpu_pfi.engines.forest import launches
 from gpu_pfi.engines.forest.merging import merge_groups
 from gpu_pfi.engines.forest.packing import Packed, pack
-from gpu_pfi.engines.forest.stepping import Stepper, program_bytes, stepping_bytes
 from gpu_pfi.engines.margins import Fill, MarginEngine
 from gpu_pfi.errors import reading_model
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.shuffles.donors import Distinct, Donors, Variants
 from gpu_pfi_kernels.forest.binning import ROWS_AT_ONCE, count_bins, find_bins
-from gpu_pfi_kernels.forest.margins import SIDE, SQUARE, to_margins, turn_to_margins
+from gpu_pfi_kernels.forest.margins import SIDE, SQUARE, to_margins, transpose_to_margins
 from gpu_pfi_kernels.forest.steps import ROWS
 from gpu_pfi_kernels.forest.trees import Trees
 
@@ -63,7 +64,7 @@ class ForestEngine(MarginEngine):
         self.encoded = Encoded(job, *self.encoder(packed.columns), survey, np.int32, store)
         self._examples = joined(self.extremes.examples(), in_bins.examples())
         self.sources = self.sources[packed.columns]
-        # A few rows for each leaf of an average tree.
+        # The check wants a few rows for each leaf of an average tree.
         self.rows_to_check = 4 * len(packed.trees.values) // len(packed.trees.first_channel)
         self._merge_groups()
         self._costs = self._row_nanoseconds()
@@ -80,15 +81,15 @@ class ForestEngine(MarginEngine):
         self._trees, self._cuts, self._first_cut, self._scales = packed.cache[self.device]
 
     def _merge_groups(self) -> None:
-        """Where that makes every feature one column, and `steps` is then the best kernel."""
+        """Make every feature one column, where that is possible and `steps` then beats a walk."""
         bins, packed = self.encoded.whole, self._packed
         if self._gpu or bins is None or self._sizes.max() <= 1:
             return
-        walked = costs.descent_nanoseconds(packed)["walk"]
-        if costs.steps_nanoseconds(packed) > walked:
+        times = launches.kernel_nanoseconds(packed)
+        if times["steps"] > times["walk"]:
             return
         merged = merge_groups(packed, bins, self._columns, self.job.budget.spare // 2)
-        if merged is None or costs.steps_nanoseconds(merged.packed) > walked:
+        if merged is None or launches.kernel_nanoseconds(merged.packed)["steps"] > times["walk"]:
             return
         for column, numbers in merged.bins.items():
             bins[:, column], self._missing[column] = numbers, 0
@@ -105,30 +106,30 @@ class ForestEngine(MarginEngine):
 
     @cached_property
     def _n_bins(self) -> HostArray:
-        """For each column, leaving out the missing bin where it is known to be empty."""
+        """Each column's number of bins, less the missing bin where that is known to be empty."""
         ordinary: HostArray = np.diff(self._packed.first_cut) + 1
         if self.encoded.whole is None:
             return ordinary + 1
         return np.asarray(ordinary + to_host(self._missing))
 
     def _steps_bytes(self) -> int:
-        packed = self._packed
-        return stepping_bytes(packed, self._n_bins) * self.job.n_jobs + program_bytes(packed)
+        """Each thread has its own slots, and all share the program."""
+        slots = launches.steps_bytes(self._packed, self._n_bins)
+        return slots * self.job.n_jobs + launches.program_bytes(self._packed)
 
     def _row_nanoseconds(self) -> dict[str, float]:
-        """By each kernel that can serve all single columns."""
-        packed = self._packed
-        times = costs.descent_nanoseconds(packed)
-        if self._gpu:  # lanes that part ways at each split make a walk dear
-            return {**times, "walk": 4 * times["walk"]}
-        if self._sizes.max() == 1 and self._steps_bytes() <= self.job.budget.spare:
-            times["steps"] = costs.steps_nanoseconds(packed)
+        """The time for a row of each kernel that can serve this job's single columns."""
+        times = launches.kernel_nanoseconds(self._packed)
+        if self._gpu:  # A warp's lanes diverge at each split of a walk.
+            times["walk"] *= 4
+        if self._gpu or self._sizes.max() != 1 or self._steps_bytes() > self.job.budget.spare:
+            del times["steps"]
         return times
 
     def kernel(self, exact: bool) -> str:
-        """The one for features of a single column. Wider ones can only be walked."""
+        """The kernel for features of a single column. Wider ones can only be walked."""
         times = self._costs
-        if exact:  # a walk's time grows with the variants, of which there are many
+        if exact:  # A walk's time grows with the variants, and there is one for each bin.
             times = {name: time for name, time in times.items() if name != "walk"}
         elif self._sizes.max() > 1:
             return "walk"
@@ -143,33 +144,36 @@ class ForestEngine(MarginEngine):
         if kernel == "steps":
             # The program, once made, may be larger than its estimate.
             return size + max(self._steps_bytes() - self._reserved_for_steps, 0)
-        walked = walking.walking_bytes(packed, self._sizes.max(), tile.variants, device, tile.rows)
-        traced = tracing.tracing_bytes(packed, self._n_bins, device, tile.rows)
+        walked = launches.walk_bytes(packed, self._sizes.max(), tile.variants, device, tile.rows)
+        traced = launches.trace_bytes(packed, self._n_bins, device, tile.rows)
         return size + int(max(walked, traced if kernel == "trace" else 0))
 
-    def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
-        device, workspace, trees, packed = self.device, self.workspace, self._trees, self._packed
-        kernel = self.kernel(exact)
+    def _plan(self, kernel: str, variants: Variants, sources: HostArray) -> list[launches.Launch]:
+        """Launches of this kernel for the single columns, and of `walk` for all else."""
+        device, workspace, packed = self.device, self.workspace, self._packed
         # The baseline, feature -1, counts as the single column -1.
         firsts = np.array([*(c[0] if len(c) else -1 for c in self._columns), -1])
         single = (np.append(self._sizes, 1)[variants.feature] == 1) & (kernel != "walk")
         lookups = np.stack([np.arange(len(variants)), firsts[variants.feature], sources], 1)[single]
-        launches: list[Callable[[Any], None]] = []
+        plan: list[launches.Launch] = []
         if kernel == "steps":
-            stepper = self._stepper(lookups[lookups[:, 1] >= 0, 1])
-            launches.append(partial(stepper.run, workspace, trees, stepper.program(lookups)))
+            plan += launches.plan_steps(packed, self._n_bins, lookups, workspace)
         elif kernel == "trace":
-            traced = tracing.plan_layers(packed, self._n_bins, lookups, device)
-            launches += [partial(tracing.run_layer, device, workspace, trees, t) for t in traced]
+            plan += launches.plan_trace(packed, self._n_bins, lookups, device, workspace)
         if not single.all():
             columns = [*self._columns, np.empty(0, np.int64)]
             bundles = [
-                walking.Bundle(columns[feature], np.arange(at.start, at.stop))
+                launches.Bundle(columns[feature], np.arange(at.start, at.stop))
                 for feature, at in variants.runs()
                 if not single[at.start]
             ]
-            walked = walking.plan_layers(packed, bundles, sources, device)
-            launches += [partial(walking.run_layer, device, workspace, trees, w) for w in walked]
+            plan += launches.plan_walk(packed, bundles, sources, device, workspace)
+        return plan
+
+    def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
+        device, workspace, trees, packed = self.device, self.workspace, self._trees, self._packed
+        kernel = self.kernel(exact)
+        plan = self._plan(kernel, variants, sources)
 
         def fill(bins: Array, first_row: int, donors: Array, margins: Array) -> None:
             n_variants, _, n_rows = margins.shape
@@ -181,33 +185,23 @@ class ForestEngine(MarginEngine):
                 sums = workspace.array("margins", (n_variants + 1, *shape[1:]), np.int32)[1:]
             else:
                 sums = workspace.array("sums", shape, np.int32)
-            for launch in launches:
-                launch((bins, first_row, donors, sums))
+            for launch in plan:
+                launch(trees, bins, first_row, donors, sums)
             arguments = sums, self._scales, self._divisor, margins
             if kernel == "steps":
                 device.run(to_margins, n_variants, *arguments)
             else:
                 n_squares = math.ceil(n_variants / SIDE) * math.ceil(n_rows / SIDE)
                 shared = SQUARE * packed.n_channels // self.n_outputs
-                device.run(turn_to_margins, n_squares, *arguments, shared=shared)
+                device.run(transpose_to_margins, n_squares, *arguments, shared=shared)
 
         return fill
-
-    def _stepper(self, columns: HostArray) -> Stepper:
-        """For just these columns, as the kernel clears only the tables that it looks up."""
-        n_bins = np.zeros_like(self._n_bins)
-        n_bins[columns] = self._n_bins[columns]
-        key, cache = n_bins.tobytes(), self._packed.cache
-        kept = cache.get("stepper")  # read once: another thread may put its own there
-        if kept is None or kept[0] != key:  # only the last, as a program can be large
-            kept = cache["stepper"] = key, Stepper(self._packed, n_bins)
-        stepper: Stepper = kept[1]
-        return stepper
 
     def few_values(self, feature: int) -> bool:
         return len(self._columns[feature]) == 1
 
     def distinct(self, feature: int) -> Distinct:
+        """The forest cannot tell the values of one bin apart, so they count as one."""
         columns, whole = self._columns[feature].tolist(), self.encoded.whole
         if len(columns) > 1:
             if whole is None:
@@ -226,6 +220,7 @@ class ForestEngine(MarginEngine):
 
     @cached_property
     def _histograms(self) -> tuple[HostArray, HostArray]:
+        """For every bin of every column, its count of rows and one of them."""
         packed = self._packed
         counts, examples = self.device.xp.zeros(
             (2, len(packed.cuts) + 2 * len(packed.columns)), "i8"

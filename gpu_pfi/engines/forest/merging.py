@@ -1,6 +1,6 @@
 """Makes one category column of a group of columns with few combinations, such as a one-hot set.
 
-Only single columns have step functions, and those are several times sooner than a walk.
+Only single columns have step functions, and those are several times faster than a walk.
 """
 
 from collections.abc import Sequence
@@ -11,10 +11,11 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.engines.forest.packing import Packed
-from gpu_pfi_kernels.forest.combinations import find_combinations
+from gpu_pfi_kernels.forest.binning import find_combinations
 from gpu_pfi_kernels.forest.trees import COLUMN, LOW, SPAN, as_words
 
-MOST_COMBINATIONS = 1024
+MAX_COMBINATIONS = 1024
+"""Each node on the group gets a byte for each combination, so more would outweigh the gain."""
 
 
 class Merged(NamedTuple):
@@ -27,7 +28,12 @@ class Merged(NamedTuple):
 def merge_groups(
     packed: Packed, bins: HostArray, features: Sequence[HostArray], memory: int
 ) -> Merged | None:
-    """None unless all groups merge within `memory` bytes. `bins` holds all rows, on the host."""
+    """Rewrite the forest so that each group of several columns is one category column.
+
+    Each combination of bins in the data becomes a category, and each node on the group a test for
+    the combinations that it sends right. It returns None if groups overlap, or unless all merge
+    within `memory` bytes. `bins` holds all rows, on the host.
+    """
     groups = [columns for columns in features if len(columns) > 1]
     uses = np.bincount(np.concatenate(features))
     if any((uses[columns] > 1).any() for columns in groups):
@@ -36,15 +42,17 @@ def merge_groups(
     nodes, sets, n_sets = packed.nodes.copy(), [packed.trees.sets], len(packed.trees.sets)
     n_cuts, merged_bins = np.diff(packed.first_cut), {}
     for columns in groups:
-        place = np.full(bins.shape[1] + 1, -1)  # the last is for leaves
+        place = np.full(bins.shape[1] + 1, -1)  # Leaves, of column -1, get the last entry.
         place[columns] = np.arange(len(columns))
         testing = np.flatnonzero(place[packed.nodes[:, COLUMN]] >= 0)
+        # A combination takes 24 bytes for each node while `_sides` works, and 16 for each column.
+        # Positions in the sets must also fit an int32.
         affordable = (min(memory, 2**31) - 2 * n_sets) // (24 * len(testing) + 16 * len(columns))
-        found = _combinations(bins, columns, min(affordable - 2, MOST_COMBINATIONS))
+        found = _combinations(bins, columns, min(affordable - 2, MAX_COMBINATIONS))
         if found is None:
             return None
         combinations, merged_bins[int(columns[0])] = found
-        # As for any column: at least two bins, and one for missing values, which stays empty.
+        # Like any column it has at least two bins, and one for missing values, which stays empty.
         n_bins = max(len(combinations), 2) + 1
         tested = combinations[np.minimum(np.arange(n_bins), len(combinations) - 1)].T
         sets.append(_sides(packed, testing, tested[place[nodes[testing, COLUMN]]]).ravel())
@@ -54,7 +62,7 @@ def merge_groups(
         n_cuts[columns[0]] = n_bins - 2
     trees = packed.trees._replace(nodes=as_words(nodes), sets=np.concatenate(sets))
     first_cut = np.append(0, np.cumsum(n_cuts))
-    cuts = np.zeros(first_cut[-1])  # only counted, as the rows are in their bins already
+    cuts = np.zeros(first_cut[-1])  # These are only counted, since the rows have their bins.
     merged = replace(packed, trees=trees, nodes=nodes, cuts=cuts, first_cut=first_cut, cache={})
     return Merged(merged, merged_bins)
 
@@ -62,14 +70,17 @@ def merge_groups(
 def _combinations(
     bins: HostArray, columns: HostArray, most: int
 ) -> tuple[HostArray, HostArray] | None:
-    """The columns' distinct rows in order, so that a split parts few neighbours; and each row's."""
+    """The distinct combinations and each row's number among them, or None if there are over `most`.
+
+    They are sorted, so that a node changes sides between few neighbours.
+    """
     examples, numbers = np.empty(max(most, 0), np.int64), np.empty(len(bins), np.int16)
-    table = np.full(4 * MOST_COMBINATIONS, -1, np.int16)
+    table = np.full(4 * MAX_COMBINATIONS, -1, np.int16)
     count = find_combinations(bins, columns.astype(np.uint32), table, examples, numbers)
     if count < 0:
         return None
     combinations = bins[examples[:count, None], columns]
-    # As strings of bytes, since `lexsort` takes kilobytes for each column.
+    # They are sorted as strings of bytes, since `lexsort` takes kilobytes for each column.
     order = np.argsort(combinations.astype(">u4", "C").view(f"S{4 * len(columns)}")[:, 0])
     return combinations[order], np.argsort(order).astype(np.int16)[numbers]
 

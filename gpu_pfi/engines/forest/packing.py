@@ -1,4 +1,4 @@
-"""A flat forest to the packed form of the kernels: thresholds become bins, leaves integers."""
+"""Packs a flat forest for the kernels: thresholds become bins, and leaves become integers."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -14,11 +14,11 @@ from gpu_pfi.models.forms import Forest
 from gpu_pfi_kernels.forest.trees import COLUMN, LOW, RIGHT, SPAN, Trees, as_words, preorder
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Packed:
-    trees: Trees
-    """On the host."""
+    """A forest as the kernels read it, on the host. Only its `cache` changes once it is made."""
 
+    trees: Trees
     nodes: HostArray
     """int32 (nodes, 4): the same nodes, field by field."""
 
@@ -35,7 +35,7 @@ class Packed:
     n_channels: int
 
     cache: dict[Any, Any] = field(default_factory=dict)
-    """What has been derived from it, for other rows to use."""
+    """Its copies on devices and its compiled program, which later calls on other rows reuse."""
 
     @cached_property
     def category_jumps(self) -> int:
@@ -48,6 +48,7 @@ class Packed:
 
 
 def pack(forest: Forest) -> Packed:
+    """Order the trees by output and their nodes in preorder, then convert tests and leaves."""
     by_output = np.argsort(forest.first_output, kind="stable")
     forest = replace(
         forest, roots=forest.roots[by_output], first_output=forest.first_output[by_output]
@@ -58,7 +59,7 @@ def pack(forest: Forest) -> Packed:
     position = np.empty(len(forest.column), np.int32)
     position[order] = np.arange(len(order), dtype=np.int32)
     tested = np.bincount(column[splits], minlength=1) > 0
-    tested[0] |= not len(splits)  # the kernels need a column even for a forest of bare leaves
+    tested[0] |= not len(splits)  # The kernels need a column even for a forest of bare leaves.
 
     nodes = np.zeros((len(order), 4), np.int32)
     nodes[:, COLUMN] = np.where(column < 0, -1, (np.cumsum(tested) - 1)[column])
@@ -70,7 +71,7 @@ def pack(forest: Forest) -> Packed:
     members = position[forest.category_nodes[listed]], forest.category_codes[listed]
     cuts, first_cut, sets = _bin_tests(forest, order, nodes, splits, members, int(tested.sum()))
 
-    values, scales = _fix_leaves(forest, forest.leaf_values[order[leaves]], tree[leaves])
+    values, scales = _to_fixed_point(forest, forest.leaf_values[order[leaves]], tree[leaves])
     per_output = values.shape[1] // forest.leaf_values.shape[1]
     roots = np.append(position[forest.roots], np.int32(len(order)))
     first_channel = (forest.first_output * per_output).astype(np.int32)
@@ -81,10 +82,11 @@ def pack(forest: Forest) -> Packed:
 
 
 def _reachable(forest: Forest) -> tuple[HostArray, HostArray]:
+    """The nodes that a row can get to, in preorder, and the tree of each."""
     if not len(forest.roots):
         raise Unsupported("it has no trees")
     roots, left, right, column = (
-        np.require(array, np.int32, ["C", "W"])  # one type, so one compilation
+        np.require(array, np.int32, ["C", "W"])  # One type needs only one compilation.
         for array in (forest.roots, forest.left, forest.right, forest.column)
     )
     stack, order, tree = np.empty((3, len(column) + 1), np.int32)
@@ -100,7 +102,10 @@ def _bin_tests(
     members: tuple[HostArray, HostArray],
     n_columns: int,
 ) -> tuple[HostArray, HostArray, HostArray]:
-    """Write each split's LOW and SPAN. Returns `cuts`, `first_cut` and the sets."""
+    """Write each split's LOW and SPAN to `nodes`, and return `cuts`, `first_cut` and the sets.
+
+    `members` pairs each category node with each code that it sends left.
+    """
     member_nodes, codes = members
     is_set = np.zeros(len(nodes), bool)
     is_set[member_nodes] = True
@@ -111,7 +116,7 @@ def _bin_tests(
     if not len(splits):
         columns, values = np.zeros(1, np.int32), np.zeros(1)
     cuts, first_cut, cut = _distinct_by_column(columns, values, n_columns)
-    n_bins = np.diff(first_cut) + 2  # the last is for missing values
+    n_bins = np.diff(first_cut) + 2  # The last bin is for missing values.
 
     low = cut[: len(ranges)] + 1
     nodes[ranges, LOW] = low
@@ -141,9 +146,15 @@ def _distinct_by_column(
     return values[new], first, place
 
 
-def _fix_leaves(forest: Forest, leaves: HostArray, tree: HostArray) -> tuple[HostArray, HostArray]:
-    """Leaves as int32 multiples of a unit, with a second int32 for the remainder where the first
-    alone would be coarser than the model's own rounding."""
+def _to_fixed_point(
+    forest: Forest, leaves: HostArray, tree: HostArray
+) -> tuple[HostArray, HostArray]:
+    """Return the leaves as int32, and each output's `scales`.
+
+    An output's unit is the least power of two with which no sum over the trees can overflow. A
+    second int32 holds the remainder in a finer unit, unless the first is exact or as precise as a
+    float32 model's own margins. A forest is refused if even both would blur most of its leaves.
+    """
     n_outputs, width = len(forest.base), leaves.shape[1]
     starts = np.searchsorted(tree, np.arange(len(forest.roots)))
     outputs = forest.first_output[:, None] + np.arange(width)
@@ -156,6 +167,7 @@ def _fix_leaves(forest: Forest, leaves: HostArray, tree: HostArray) -> tuple[Hos
     if not np.isfinite(bound).all():
         raise Unsupported("its leaves are not finite")
     n_trees = len(forest.roots)
+    # Rounding may add up to one unit for each tree.
     unit = np.ldexp(1.0, np.frexp(bound / (2**31 - 1 - n_trees))[1])
     scaled = leaves / unit[outputs][tree]
     parts = [np.rint(scaled)]
@@ -163,17 +175,18 @@ def _fix_leaves(forest: Forest, leaves: HostArray, tree: HostArray) -> tuple[Hos
 
     precise_enough = np.array_equal(scaled, parts[0])
     if forest.head.dtype == np.float32 and not precise_enough:
-        # The geometric mean, so that a few huge leaves do not pass for the size of all.
+        # With the geometric mean, a few huge leaves do not pass for the size of all.
         logs = np.add.reduceat(np.log(np.maximum(sizes, 1e-30)), starts)
         usual = np.exp(logs / np.diff(starts, append=len(leaves))[:, None])
         margin = np.maximum(np.sqrt(by_output(usual**2)), np.abs(forest.base * forest.divisor))
         if forest.head.link in (links.sigmoid, links.softmax, links.exponential):
-            margin = np.maximum(margin, forest.divisor)  # these round a small margin away
+            margin = np.maximum(margin, forest.divisor)  # These links round a small margin away.
         precise_enough = bool((unit <= margin * np.finfo(np.float32).eps).all())
     if not precise_enough:
         fine = 2.0 ** (math.ceil(math.log2(n_trees)) - 31)
         parts.append(np.rint((scaled - parts[0]) / fine))
-        # Each output needs its base, or most leaves of some tree, to keep 22 bits or more.
+        # Each output needs its base, or most leaves of some tree, to keep 22 bits, which is
+        # about the precision of a float32.
         coarse = (scaled != 0) & (np.abs(scaled) < 2**22 * fine)
         if coarse.any():
             votes = np.add.reduceat((scaled != 0) - 2 * coarse.astype(np.int32), starts)

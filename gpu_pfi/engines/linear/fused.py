@@ -11,8 +11,7 @@ from gpu_pfi.backend.threads import blocks, in_order
 from gpu_pfi.data.targets import Loss, Targets
 from gpu_pfi.engines.base import Expected, Job
 from gpu_pfi.shuffles.donors import SharedDonors
-from gpu_pfi_kernels.linear import Terms
-from gpu_pfi_kernels.linear_errors import ROWS, sum_linear_errors
+from gpu_pfi_kernels.linear import FUSED_ROWS, Terms, sum_linear_errors
 
 VALUES_AT_ONCE = {"cpu": 1 << 23, "gpu": 1 << 32}
 """In one launch: a few milliseconds of work, so that threads share it evenly."""
@@ -32,15 +31,15 @@ def sum_squared_errors(
         terms.base.tolist(),
         rows.stop - rows.start,
     )
-    size = min(max(VALUES_AT_ONCE[device.kind] // (len(repeats) * width), ROWS), n_rows)
-    most_teams = device.teams(sum_linear_errors, math.ceil(size / ROWS))
+    size = min(max(VALUES_AT_ONCE[device.kind] // (len(repeats) * width), FUSED_ROWS), n_rows)
+    most_teams = device.teams(sum_linear_errors, math.ceil(size / FUSED_ROWS))
     in_a_task = (most_teams + 4 * len(bases)) * len(repeats) * width + (len(repeats) + 5) * size
     if 8 * in_a_task * (2 * job.n_jobs + 1) > job.budget.left:
         return None
 
     def add_up(part: slice) -> tuple[Array, Array]:
         count, table = part.stop - part.start, donors.table(repeats, part)
-        teams = device.teams(sum_linear_errors, math.ceil(count / ROWS))
+        teams = device.teams(sum_linear_errors, math.ceil(count / FUSED_ROWS))
         own, losses, changes = xp.zeros((2, count)), [], []
         for output, base in enumerate(bases):
             sums = xp.zeros((teams, len(repeats), width))

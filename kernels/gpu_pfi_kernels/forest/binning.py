@@ -1,12 +1,35 @@
-"""Values to bins: the intervals between a forest's thresholds."""
+"""Turns values into bins, and surveys the bins.
+
+A column's cuts are the forest's distinct thresholds on it, and its bins are the intervals between
+them. No split can tell two values of one bin apart, so the tree kernels see only bins. A column
+with n cuts has n + 1 such bins and one for missing values. In an array with an entry for every bin,
+column c's therefore start at `first_cut[c] + 2 * c`.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from gpu_pfi_kernels.kernel import Array, Team, all_threads, first_thread, kernel, portable
+from gpu_pfi_kernels.kernel import (
+    Array,
+    Integer,
+    Team,
+    all_threads,
+    first_thread,
+    host_function,
+    kernel,
+    portable,
+    wide,
+)
 
 ROWS_AT_ONCE = 64
+"""A lane takes this many rows of one column, while that column's cuts are in the cache."""
+
+NEAR = 2.0**-22
+"""Two float32 steps: a value this close to a cut shows on which side a library puts its ties."""
+
+INSIDE, AT_LOWER_CUT, AT_UPPER_CUT = range(3)
+"""The places that a value can have in its bin."""
 
 
 Four = tuple[Any, Any, Any, Any]
@@ -24,7 +47,10 @@ def _read_four(values: Array, row: Any, last: Any, column: Any) -> Four:
 
 @portable
 def _step(cuts: Array, below: Any, power: Any, value: Any) -> Any:
-    """A shift, as the compiler would turn a choice into a branch that cannot be predicted."""
+    """One step of a binary search: move on by `2**power` cuts if they are all below the value.
+
+    It shifts, since the compiler would turn a choice into a branch that cannot be predicted.
+    """
     cut = cuts[np.uint64(min(below + (1 << power), len(cuts)) - 1)]
     return below + (np.int64(cut < value) << power)
 
@@ -43,7 +69,7 @@ def _step_four(cuts: Array, below: Four, power: Any, values: Four) -> Four:
 def _store_four(
     bins: Array, row: Any, last: Any, column: Any, values: Four, below: Four, nan_bin: Any
 ) -> Any:
-    """Returns whether any value is NaN."""
+    """Store four rows' bins, and return whether any of their values is NaN."""
     a, b, c, d = values
     bins[np.uint64(min(row, last)), column] = min(below[0], nan_bin - 1) if a == a else nan_bin
     bins[np.uint64(min(row + 1, last)), column] = min(below[1], nan_bin - 1) if b == b else nan_bin
@@ -69,7 +95,7 @@ def find_bins(
         last, powers = min((block + 1) * ROWS_AT_ONCE, n_rows) - 1, 1
         while len(own) >> powers:
             powers += 1
-        # Eight searches side by side, as each step of one waits for the step before.
+        # Eight searches run side by side, since each step of one waits for the step before.
         for row in range(block * ROWS_AT_ONCE, last + 1, 8):
             some = _read_four(values, row, last, column)
             more = _read_four(values, row + 4, last, column)
@@ -87,10 +113,7 @@ def find_bins(
 def count_bins(
     team: Team, bins: Array, first_row: int, first_cut: Array, counts: Array, examples: Array
 ) -> None:
-    """Add to each bin's count, and note any one row in it.
-
-    Column c's bins start at `first_cut[c] + 2 * c`.
-    """
+    """Add each bin's rows to `counts`, and write any one of them to `examples`."""
     n_rows, n_columns = bins.shape
     n_blocks = (n_rows + ROWS_AT_ONCE - 1) // ROWS_AT_ONCE
     for item in range(first_thread(team), n_blocks * n_columns, all_threads(team)):
@@ -100,3 +123,65 @@ def count_bins(
             at = np.uint64(first + bins[np.uint64(row), np.uint64(column)])
             team.add(counts, at, 1)
             examples[at] = first_row + row
+
+
+@kernel()
+def find_bin_examples(
+    team: Team, values: Array, bins: Array, cuts: Array, first_cut: Array, examples: Array
+) -> None:
+    """Write to `examples[3 * bin + place]` any one row whose value has that place in that bin.
+
+    `examples` must start as -1. The other arrays are those of `find_bins`.
+    """
+    n_rows, n_columns = values.shape
+    n_blocks = (n_rows + ROWS_AT_ONCE - 1) // ROWS_AT_ONCE
+    for item in range(first_thread(team), n_blocks * n_columns, all_threads(team)):
+        block, column = item // n_columns, item % n_columns
+        own = cuts[first_cut[column] : first_cut[column + 1]]
+        found, last = examples[3 * (first_cut[column] + 2 * column) :], len(own) - 1
+        for row in range(block * ROWS_AT_ONCE, min((block + 1) * ROWS_AT_ONCE, n_rows)):
+            cell = np.uint64(row), np.uint64(column)
+            value, above = np.float64(values[cell]), wide(bins[cell])
+            # The constant keeps values beside a cut at zero from being missed.
+            near, place = NEAR * abs(value) + 1e-30, 3 * above
+            if abs(own[np.uint64(min(above, last))] - value) <= near:
+                place += AT_UPPER_CUT
+            elif abs(own[np.uint64(min(max(above - 1, 0), last))] - value) <= near:
+                place += AT_LOWER_CUT
+            found[np.uint64(place)] = row
+
+
+@portable
+def _differ(first: Array, second: Array, columns: Array) -> Integer:
+    difference = 0
+    for position in range(len(columns)):
+        difference |= first[columns[position]] ^ second[columns[position]]
+    return difference
+
+
+@host_function
+def find_combinations(
+    bins: Array, columns: Array, table: Array, examples: Array, numbers: Array
+) -> int:
+    """Number the distinct combinations of bins in `columns`, in one pass on the host.
+
+    `numbers` gets each row's combination, and `examples` a row for each. It returns their count, or
+    -1 once `examples` is full. `table` is a hash table, all -1, whose length is a power of two
+    above that of `examples`.
+    """
+    count = 0
+    for row in range(len(bins)):
+        # Fibonacci hashing multiplies by 2**64 over the golden ratio, and keeps the high bits.
+        own, key = bins[row], np.uint64(0)
+        for position in range(len(columns)):
+            key = (key + np.uint64(own[columns[position]])) * np.uint64(0x9E3779B97F4A7C15)
+        at = np.int64(key >> np.uint64(40)) & (len(table) - 1)
+        while table[at] >= 0 and _differ(own, bins[examples[table[at]]], columns):
+            at = (at + 1) & (len(table) - 1)
+        if table[at] < 0:
+            if count == len(examples):
+                return -1
+            table[at], examples[count] = count, row
+            count += 1
+        numbers[row] = table[at]
+    return count

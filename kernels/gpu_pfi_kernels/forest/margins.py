@@ -1,5 +1,6 @@
-"""A forest's int32 sums to margins, shaped (variants, outputs, rows).
+"""Scales a forest's int32 sums to margins, shaped (variants, outputs, rows).
 
+An output has one sum, or a second for the remainders where 31 bits are too few. Each is a channel.
 `scales[output]` holds the unit of its first channel, that of its second or 0, and its base.
 """
 
@@ -10,10 +11,11 @@ import numpy as np
 from gpu_pfi_kernels.kernel import Array, Team, kernel, portable
 
 SIDE = 64
-"""The rows, and the variants, of a square that is turned round in shared memory."""
+"""The rows, and the variants, of a square that is transposed in shared memory. That lets
+neighbouring lanes both read and write neighbouring addresses."""
 
 SQUARE = SIDE * (SIDE + 1)
-"""Its int32 for each channel. The extra column spreads a row over the banks."""
+"""A square's int32 for each channel. The extra column avoids bank conflicts."""
 
 
 @portable
@@ -25,7 +27,7 @@ def _margin(high: Any, low: Any, scale: tuple[Any, Any, Any], divisor: Any) -> A
 
 @kernel()
 def to_margins(team: Team, sums: Array, scales: Array, divisor: float, margins: Array) -> None:
-    """From (variants, channels, rows)."""
+    """Scale the sums of `steps`, which are shaped (variants, channels, rows)."""
     n_variants, n_outputs, n_rows = margins.shape
     per_output = sums.shape[1] // n_outputs
     for output in range(n_outputs):
@@ -39,8 +41,13 @@ def to_margins(team: Team, sums: Array, scales: Array, divisor: float, margins: 
 
 
 @kernel()
-def turn_to_margins(team: Team, sums: Array, scales: Array, divisor: float, margins: Array) -> None:
-    """From (rows, channels, variants), with a shared `SQUARE` for each channel of an output."""
+def transpose_to_margins(
+    team: Team, sums: Array, scales: Array, divisor: float, margins: Array
+) -> None:
+    """Scale the sums of `trace` and `walk`, which are shaped (rows, channels, variants).
+
+    It needs a `SQUARE` of shared memory for each channel of one output.
+    """
     n_variants, n_outputs, n_rows = margins.shape
     per_output, n_across = sums.shape[1] // n_outputs, (n_variants - 1) // SIDE + 1
     for item in range(team.number, n_across * ((n_rows - 1) // SIDE + 1), team.size):
@@ -50,7 +57,7 @@ def turn_to_margins(team: Team, sums: Array, scales: Array, divisor: float, marg
                 channel = np.uint32(output * per_output + part)
                 for cell in range(team.lane, SIDE * SIDE, team.lanes):
                     down, across = np.uint32(cell) // SIDE, np.uint32(cell) % SIDE
-                    # No branch, so that a lane's loads are all under way at once.
+                    # Clamping needs no branch, so a lane's loads are all under way at once.
                     row = np.uint64(min(first_row + down, n_rows - 1))
                     variant = np.uint32(min(first_variant + across, n_variants - 1))
                     at = np.uint32(part * SQUARE + across * (SIDE + 1) + down)

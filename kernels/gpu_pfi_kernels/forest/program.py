@@ -1,17 +1,19 @@
 """Compiles a packed forest, on the host, into the straight-line program that `steps` runs.
 
-A slot holds one int32 for each row. A test is a slot and a range. An operand is a slot plus a
-leaf's value. The operations are:
+When column j rises from one bin to the next and a node on j changes sides, a row's answer jumps by
+the difference between the node's two subtrees, if the row gets to that node. Nodes on j above and
+below follow the bin; all others follow the row. So each tree is compiled in three passes: which
+rows get to each node, from the root down; the value that each node gives a row, from the leaves up;
+and the jumps, which are added to a table with a slot for each bin of j.
+
+A slot holds one int32 for each row. A test is a slot and a range, and a guard is a second test. An
+operand is a slot plus a leaf's value. The operations are:
 
 - SELECT: `out = first if test else second`, the value that a row would get from a node.
 - REACH: `out = reached if guard else 0`, whether a row gets to a node, as -1 or 0.
 - JUMP: `table += first - second` for the rows that are set in `reached` and pass the guard.
 - NODE: a SELECT and a JUMP of the same operands, which is all that most nodes need.
 - MEMBER: `out = sets[low + tested]`, which turns a category test into a range test.
-
-When column j rises from one bin to the next and a node on j changes sides, a row's answer jumps by
-the difference between the node's two subtrees, if the row gets to that node. Nodes on j above and
-below follow the bin; all others follow the row.
 """
 
 from typing import NamedTuple
@@ -20,13 +22,21 @@ from gpu_pfi_kernels.forest.trees import COLUMN, LOW, RIGHT, SPAN, goes_right
 from gpu_pfi_kernels.kernel import Array, Integer, host_function, portable, wide
 
 NODE, REACH, SELECT, JUMP, MEMBER = range(5)
+
+# The first slots hold 0, -1 (all bits set), the unshuffled sum, scratch, and the row's own bins.
+# The tables follow, and then the slots of the tree in hand.
 ZEROS, ONES, TOTAL, SPARE, FIRST_BIN = range(5)
 
 # An operation's fields. A test has three: slot, low, span. An operand has two: slot, leaf.
 KIND, OUT, TEST, FIRST, SECOND, TABLE, REACHED, GUARD, N_FIELDS = 0, 1, 2, 5, 7, 9, 10, 11, 14
 
-# What is known of each node of the tree in hand. An operand is a slot, or minus a leaf's row.
+# The notes on each node of the tree in hand. There, an operand is a slot or minus a leaf's row.
+# - TESTED is the slot that it tests, and ARRIVES the slot that says which rows get to it.
+# - VALUE is the operand with its subtree's value, and OPERATION the SELECT that computes it.
+# - COLUMNS_BELOW has bit `column % 64` set for each column that the subtree tests.
+# - OPERAND and LISTED are scratch for `_value_at`.
 PARENT, TESTED, VALUE, ARRIVES, OPERATION, COLUMNS_BELOW, OPERAND, LISTED, N_NOTES = range(9)
+
 # The counts: operations written, the next free slot, and the slots needed so far.
 WRITTEN, FREE, NEEDED = range(3)
 
@@ -34,6 +44,8 @@ Test = tuple[Integer, Integer, Integer]
 
 
 class Draft(NamedTuple):
+    """A program while it is written."""
+
     nodes: Array
     """int32 (nodes, 4)."""
 
@@ -51,7 +63,7 @@ class Draft(NamedTuple):
 
 @portable
 def _append(draft: Draft, kind: Integer) -> Integer:
-    """The number of a new operation. Its `out` is a new slot."""
+    """Append an operation whose `out` is a new slot, and return its number."""
     counts = draft.counts
     number = min(counts[WRITTEN], len(draft.operations) - 1)
     draft.operations[number, KIND], draft.operations[number, OUT] = kind, counts[FREE]
@@ -74,7 +86,7 @@ def _set_operands(operation: Array, first: Integer, second: Integer) -> None:
 
 @portable
 def _test_for(draft: Draft, root: Integer, node: Integer, child: Integer) -> Test:
-    """What the rows that go from the node to this child pass."""
+    """The test that a row passes if it goes from the node to this child."""
     low, span = wide(draft.nodes[node, LOW]), wide(draft.nodes[node, SPAN])
     if span < 0:
         low, span = wide(1), wide(1)
@@ -85,7 +97,7 @@ def _test_for(draft: Draft, root: Integer, node: Integer, child: Integer) -> Tes
 
 @portable
 def _select(draft: Draft, root: Integer, node: Integer, field: Integer) -> Integer:
-    """Choose between this field of the children's notes. Returns the operation's number."""
+    """Append a SELECT between this field of the children's notes, and return its number."""
     number, right = _append(draft, SELECT), wide(draft.nodes[node, RIGHT])
     operation, notes = draft.operations[number], draft.notes
     _set_test(operation, TEST, _test_for(draft, root, node, right))
@@ -102,7 +114,7 @@ def _reach(draft: Draft, reached: Integer, guard: Test) -> Integer:
 
 
 @portable
-def _aim(operation: Array, table: Integer, reached: Integer, guard: Test) -> None:
+def _set_jump(operation: Array, table: Integer, reached: Integer, guard: Test) -> None:
     operation[TABLE], operation[REACHED] = table, reached
     _set_test(operation, GUARD, guard)
 
@@ -116,7 +128,11 @@ def _child_at(draft: Draft, node: Integer, bin_: Integer) -> Integer:
 
 @portable
 def _value_at(draft: Draft, root: Integer, top: Integer, column: Integer, bin_: Integer) -> Integer:
-    """The operand that holds the value of the subtree `top` when `column` is in this bin."""
+    """The operand that holds the value of the subtree `top` when `column` is in this bin.
+
+    It lists the nodes whose value can depend on the column, parents first, and then goes back
+    through the list. Only a node with a changed child needs a new SELECT.
+    """
     nodes, notes, listed, done = draft.nodes, draft.notes, 1, 0
     notes[0, LISTED] = top
     while done < listed:
@@ -143,7 +159,7 @@ def _value_at(draft: Draft, root: Integer, top: Integer, column: Integer, bin_: 
 
 @portable
 def _jump(draft: Draft, root: Integer, node: Integer, bin_: Integer, table: Integer) -> None:
-    """The jump of a node that changes sides between this bin and the one before."""
+    """Write the jump of a node that changes sides between this bin and the one before."""
     nodes, notes = draft.nodes, draft.notes
     column = wide(nodes[node, COLUMN])
     highest = child = node
@@ -152,7 +168,7 @@ def _jump(draft: Draft, root: Integer, node: Integer, bin_: Integer, table: Inte
         if nodes[parent, COLUMN] == column:
             before = _child_at(draft, parent, bin_ - 1)
             if before != child or _child_at(draft, parent, bin_) != child:
-                return  # out of reach, or part of that ancestor's own jump
+                return  # The bin never gets here, or that ancestor's own jump covers it.
             highest = parent
         child = parent
 
@@ -171,6 +187,7 @@ def _jump(draft: Draft, root: Integer, node: Integer, bin_: Integer, table: Inte
     for side in range(bin_ - 1, bin_ + 1):
         before, after = after, _value_at(draft, root, _child_at(draft, node, side), column, side)
 
+    # Where the jump has the operands of the node's own SELECT, one operation does both.
     operation = draft.operations[notes[node - root, OPERATION]]
     is_plain = (
         after == notes[nodes[node, RIGHT] - root, VALUE] and before == notes[node + 1 - root, VALUE]
@@ -180,11 +197,12 @@ def _jump(draft: Draft, root: Integer, node: Integer, bin_: Integer, table: Inte
     else:
         operation = draft.operations[_append(draft, JUMP)]
         _set_operands(operation, after, before)
-    _aim(operation, table + bin_, reached, guard)
+    _set_jump(operation, table + bin_, reached, guard)
 
 
 @portable
 def _find_arrivals(draft: Draft, root: Integer, end: Integer) -> None:
+    """Write the operations that say which rows get to each node of a tree."""
     nodes, notes = draft.nodes, draft.notes
     notes[0, ARRIVES] = ONES
     for node in range(root, end):
@@ -205,6 +223,7 @@ def _find_arrivals(draft: Draft, root: Integer, end: Integer) -> None:
 
 @portable
 def _find_values(draft: Draft, root: Integer, end: Integer) -> None:
+    """Write the operations that give each node's value, and add the root's to TOTAL."""
     nodes, notes = draft.nodes, draft.notes
     for node in range(end - 1, root - 1, -1):
         note, column, child = notes[node - root], nodes[node, COLUMN], wide(nodes[node, RIGHT])
@@ -217,7 +236,7 @@ def _find_values(draft: Draft, root: Integer, end: Integer) -> None:
         note[VALUE] = draft.operations[note[OPERATION], OUT]
     operation = draft.operations[_append(draft, JUMP)]
     _set_operands(operation, notes[0, VALUE], wide(0))
-    _aim(operation, wide(TOTAL), wide(ONES), (wide(ZEROS), wide(0), wide(1)))
+    _set_jump(operation, wide(TOTAL), wide(ONES), (wide(ZEROS), wide(0), wide(1)))
 
 
 @host_function

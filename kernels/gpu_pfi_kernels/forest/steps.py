@@ -1,9 +1,9 @@
-"""A forest's answers for shuffled rows, from the step function that it is of each single column.
+"""A forest's sums for shuffled rows, from its step function of each single column. CPU only.
 
 It runs a program (see `program`) that is the same for every row, so rows are the CPU's vector
-lanes, and none of them branches. The program leaves, for each bin of a column,
-the jump in the row's answer from the bin before. A running sum makes that the step function, and a
-variant is then one look-up.
+lanes, and none of them branches. The program leaves, for each bin of a column, the jump in the
+row's answer from the bin before. A running sum makes that the step function, and a variant is then
+one look-up. The work for a row grows with the nodes, so it suits shallow trees.
 """
 
 from typing import Any, NamedTuple
@@ -19,14 +19,14 @@ from gpu_pfi_kernels.simd import WIDTH, filled, if_less, load, prefetch, store
 ROWS = 64
 """More rows share each operation's cost, and fewer keep the tables in the cache."""
 
-AHEAD = 6
-"""By how many operations or look-ups their scattered data is fetched early."""
+PREFETCH_DISTANCE = 6
+"""Scattered data is fetched this many operations or look-ups early, to hide the wait for it."""
 
-LEAST = -(2**31)
+INT32_MIN = -(2**31)
 
 
 class Program(NamedTuple):
-    """All int32."""
+    """A compiled forest and the variants to look up. All arrays are int32."""
 
     operations: Array
     """(operations, fields), by channel."""
@@ -38,19 +38,20 @@ class Program(NamedTuple):
     """(columns + 1,): the first slot of each column's jumps. A column left alone has none."""
 
     lookups: Array
-    """(variants, 3): row of the result, column or -1 for the baseline, and row of the donors."""
+    """(variants, 3): the row of the result, the column or -1 for the baseline, and the source."""
 
 
 @portable
 def _start(slot: Integer) -> Integer:
+    """The position of a slot's first row."""
     return np.uint64(np.uint32(slot)) * np.uint64(ROWS)
 
 
 @portable
 def _test(operation: Array, field: int) -> tuple[Any, Any, Any]:
-    """`in_range` as a signed comparison, which is the only kind that vector units have."""
+    """Prepare `in_range` as a signed comparison, the only kind that all vector units have."""
     low, span = operation[field + 1], operation[field + 2]
-    return _start(operation[field]), filled(LEAST - low), filled(LEAST + span)
+    return _start(operation[field]), filled(INT32_MIN - low), filled(INT32_MIN + span)
 
 
 @portable
@@ -65,7 +66,7 @@ def _choose(
 def _operate(
     slots: Array, operation: Array, leaves: Array, part: Integer, selects: bool, jumps: bool
 ) -> None:
-    """The flags are constants, so that each kind of operation gets a loop with no branch."""
+    """Run a SELECT, a JUMP or both. The flags are constants, so each gets a loop of its own."""
     out, table = _start(operation[op.OUT]), _start(operation[op.TABLE])
     first, second = _start(operation[op.FIRST]), _start(operation[op.SECOND])
     first_leaf = filled(leaves[np.uint32(operation[op.FIRST + 1]), part])
@@ -85,6 +86,7 @@ def _operate(
 
 @portable
 def _run(trees: Trees, operations: Array, channel: Array, slots: Array) -> None:
+    """Run one channel's operations on a block of rows."""
     end, part = wide(channel[1]), np.uint32(channel[2])
     for number in range(channel[0], end):
         operation = operations[np.uint32(number)]
@@ -106,7 +108,7 @@ def _run(trees: Trees, operations: Array, channel: Array, slots: Array) -> None:
             members = trees.sets[np.uint32(operation[op.TEST + 1]) :]
             for row in range(ROWS):
                 slots[out + np.uint64(row)] = members[np.uint32(slots[tested + np.uint64(row)])]
-        later = _start(operations[np.uint32(min(number + AHEAD, end - 1)), op.TABLE])
+        later = _start(operations[np.uint32(min(number + PREFETCH_DISTANCE, end - 1)), op.TABLE])
         for row in range(0, ROWS, WIDTH):
             prefetch(slots, later + row)
 
@@ -122,7 +124,10 @@ def _look_up(
     program: Program, slots: Array, bins: Array, donors: Array, first: Integer, count: Integer,
     sums: Array, channel: Integer,
 ) -> None:  # fmt: skip
-    """A column at a time, while its table is in the cache. It leaves the tables clear."""
+    """Turn each column's jumps into its step function, and read each variant's sum from it.
+
+    It takes a column at a time, while its table is in the cache, and leaves the tables clear.
+    """
     lookups, total, spare = program.lookups, _start(TOTAL), _start(SPARE)
     table = end = wide(0)
     for number in range(len(lookups)):
@@ -137,6 +142,7 @@ def _look_up(
             table, end = wide(program.tables[column]), wide(program.tables[column + 1])
             for position in range((table + 1) * ROWS, end * ROWS, WIDTH):
                 store(slots, position, load(slots, position) + load(slots, position - ROWS))
+            # The function must equal the row's total at its own bin. SPARE gets that offset.
             own = _start(FIRST_BIN + column)
             for row in range(count):
                 i = np.uint64(row)
@@ -148,11 +154,12 @@ def _look_up(
             for row in range(count - count % WIDTH, count):
                 i = np.uint64(row)
                 out[i] = slots[spare + i] + slots[step + i]
-            later = lookups[min(number + AHEAD, len(lookups) - 1)]
+            later = lookups[min(number + PREFETCH_DISTANCE, len(lookups) - 1)]
             prefetch(bins, donors[later[2], 0] * bins.shape[1] + later[1])
         else:
             mine = donors[source, first:]
-            for row in range(0 if column % WIDTH else count):  # the donors' next cache line
+            # Once in each cache line of the donors' bins, the next one is fetched.
+            for row in range(0 if column % WIDTH else count):
                 prefetch(bins, mine[np.uint64(row)] * bins.shape[1] + column + 2 * WIDTH - 1)
             for row in range(count):
                 i = np.uint64(row)
@@ -166,7 +173,7 @@ def steps(
     slots: Array, trees: Trees, program: Program, bins: Array, first_row: int, donors: Array,
     sums: Array,
 ) -> None:  # fmt: skip
-    """Fill `sums[variant, channel, row]`; rows and donors are as for `walk`.
+    """Fill `sums[variant, channel, i]` for the rows `bins[first_row + i]`.
 
     `slots` has ROWS int32 for each slot: zeros, or as a call with the same tables left them. Every
     column that has a table must have a look-up.

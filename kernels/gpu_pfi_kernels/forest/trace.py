@@ -1,9 +1,11 @@
-"""A row's step functions, from one visit to each tree.
+"""A forest's sums for shuffled rows, from step functions traced in one visit to each tree.
 
 At each node on the row's path, the side not taken holds some bins of that node's column. A descent
-from there, which follows the row except on that column, finds the leaf for each stretch of those
+from there, which follows the row except on that column, finds the leaf for each range of those
 bins. The changes go into a table of differences, whose running sum is the step function; a variant
 is then one look-up. The work is about depth² / 2 for a tree, however large it is.
+
+A team takes one row, and its lanes take the trees. Only single columns have step functions.
 """
 
 from typing import Any, NamedTuple
@@ -13,35 +15,42 @@ import numpy as np
 from gpu_pfi_kernels.forest.trees import COLUMN, LOW, RIGHT, SPAN, Trees, goes_right, read_node
 from gpu_pfi_kernels.kernel import Array, Team, host_function, kernel, portable, wide
 
-MOST_LANES = 384
+MAX_LANES = 384
+"""A team has a lane for each tree, up to twelve warps. More trees take several even turns."""
 
 
 class Tables(NamedTuple):
-    """All int32 but `stretches`. A table has a slot for each bin of its column, and one more."""
+    """The layout of one launch. A column's table has a slot for each of its bins, and one more.
 
-    stretches: Array
-    """int64 (nodes,): two int32 from `find_stretches`."""
+    All arrays but `bin_ranges` are int32.
+    """
+
+    bin_ranges: Array
+    """int64 (nodes,): two int32 from `find_bin_ranges`."""
 
     first_tree: Array
-    """(outputs of different trees + 1,): trees that add to the same channels are neighbours."""
+    """(runs + 1,): where each run of trees that add to the same channels starts."""
 
     first_slot: Array
     missing_bin: Array
     """(columns,): where its table starts, or -1; and its missing bin, or -1 if that is empty."""
 
     starts: Array
-    """(tables + 1,): the same slots, in order, then their number."""
+    """(tables + 1,): each table's first slot, in order, and then the number of slots."""
 
     variants: Array
     columns: Array
     sources: Array
-    """(look-ups,): the result's variant, its column or -1 for the baseline, its row of donors."""
+    """(look-ups,): the variant, its column or -1 for the baseline, and its source."""
 
 
 @host_function
-def find_stretches(nodes: Array, n_bins: Array, parents: Array, stretches: Array) -> None:
-    """For each node, the bins `[first, abs(end))` of its column that can get to it, with `end`
-    negative unless the missing bin can too. Of category nodes, only the first on a path has any."""
+def find_bin_ranges(nodes: Array, n_bins: Array, parents: Array, bin_ranges: Array) -> None:
+    """Write for each node the bins `[first, abs(end))` of its column that can get to it.
+
+    `end` is negative unless the missing bin can too. A node below a category node on its column
+    gets no bins, since the descents from that node cover them all.
+    """
     for node in range(len(nodes)):
         column = nodes[node, COLUMN]
         if column < 0:
@@ -58,14 +67,20 @@ def find_stretches(nodes: Array, n_bins: Array, parents: Array, stretches: Array
                 first, end = (max(first, low), end) if right else (first, min(end, low))
                 missing = missing and right == (low + span > n_bins[column])
             child = above
-        stretches[node, 0], stretches[node, 1] = first, end if missing else -end
+        bin_ranges[node, 0], bin_ranges[node, 1] = first, end if missing else -end
 
 
 @portable
 def _trace_tree(
     team: Team, trees: Trees, tables: Tables, tree: Any, own: Array, memory: Array, stride: Any
 ) -> None:
-    """`memory` holds `stride` int32 for each channel of the tree: the slots, then the total."""
+    """Add one tree's share to the tables of the row `own`.
+
+    `memory` holds `stride` int32 for each channel of the tree: the slots, then the row's total.
+    The first loop finds the row's own leaf. The second follows the same path, and from each `fork`
+    descends for the bins `[bin_, end)` and then for the `missing` bin. A descent's leaf serves all
+    bins up to `stop`, the lowest threshold at which it went left.
+    """
     node = root = trees.roots[np.uint32(tree)]
     while True:
         column, own_leaf, low, span = read_node(trees, node)
@@ -82,9 +97,12 @@ def _trace_tree(
     while shuffled >= 0:
         right = goes_right(trees.sets, low, span, own[np.uint32(shuffled)])
         following = child if right else np.int32(fork + 1)
-        table, stretch = tables.first_slot[np.uint32(shuffled)], tables.stretches[np.uint32(fork)]
-        bin_, end, missing = np.int32(stretch), np.int32(abs(stretch >> 32)), np.int32(-1)
-        if stretch > 0:
+        table, bin_range = (
+            tables.first_slot[np.uint32(shuffled)],
+            tables.bin_ranges[np.uint32(fork)],
+        )
+        bin_, end, missing = np.int32(bin_range), np.int32(abs(bin_range >> 32)), np.int32(-1)
+        if bin_range > 0:
             missing = tables.missing_bin[np.uint32(shuffled)]
         top = fork
         if span >= 0:
@@ -97,7 +115,7 @@ def _trace_tree(
         if bin_ >= end and missing >= 0:
             bin_, end, missing = missing, np.int32(missing + 1), np.int32(-1)
 
-        # One flat loop for all of the descents, which keeps the lanes of a warp together.
+        # All descents share one flat loop, which keeps the lanes of a warp together.
         node, stop = top, end
         while bin_ < end:
             column, child, low, span = read_node(trees, node)
@@ -129,6 +147,7 @@ def _trace_rows(
     team: Team, memory: Array, trees: Trees, tables: Tables, fixed: Array, bins: Array,
     first_row: int, donors: Array, sums: Array,
 ) -> None:  # fmt: skip
+    """For each row, clear the tables, trace the trees, take running sums and look up."""
     width, n_tables = trees.values.shape[1], len(tables.starts) - 1
     stride = tables.starts[n_tables] + 1
     for row in range(team.number, len(sums), team.size):
@@ -164,17 +183,17 @@ def _trace_rows(
             team.wait()
 
 
-@kernel(lanes=MOST_LANES)
+@kernel(lanes=MAX_LANES)
 def trace(team: Team, arguments: tuple[Any, ...]) -> None:
-    """Fill `sums[row, channel, variant]`. `arguments` are those of `_trace_rows` after `memory`.
+    """Fill `sums[i, channel, variant]` for the rows `bins[first_row + i]`.
 
-    Rows and donors are as for `walk`. Where all rows have the same donors, `fixed` holds each
-    look-up's slot; else it is empty.
+    `arguments` are those of `_trace_rows` after `memory`. Where all rows have the same donors,
+    `fixed` holds each look-up's slot; else it is empty.
     """
     _trace_rows(team, team.shared, *arguments)
 
 
-@kernel(lanes=MOST_LANES)
+@kernel(lanes=MAX_LANES)
 def trace_spilled(team: Team, spill: Array, arguments: tuple[Any, ...]) -> None:
     """`trace`, for a table too large for shared memory: each team has a row of `spill`."""
     _trace_rows(team, spill[team.number], *arguments)

@@ -1,4 +1,4 @@
-"""The packed form of a forest, which both forest kernels read.
+"""The packed form of a forest, which all three forest kernels read.
 
 Nodes are in preorder, so a left child follows its parent. A node is four int32:
 
@@ -24,7 +24,7 @@ class Trees(NamedTuple):
     """int64 (nodes, 1 or 2), from `as_words`."""
 
     sets: Array
-    """uint8."""
+    """uint8: for each category node, a 1 for each bin that goes right."""
 
     roots: Array
     """int32 (trees + 1,): the last entry is the number of nodes."""
@@ -54,6 +54,7 @@ def as_words(nodes: Array) -> Array:
 
 @portable
 def read_node(trees: Trees, node: Any) -> tuple[Any, Any, Any, Any]:
+    """A node's COLUMN, RIGHT, LOW and SPAN, from either form of `as_words`."""
     if trees.nodes.shape[1] == 1:
         word = trees.nodes[np.uint32(node), 0]
         column, upper = np.int32(np.int16(word)), np.int32(word >> 32)
@@ -65,7 +66,7 @@ def read_node(trees: Trees, node: Any) -> tuple[Any, Any, Any, Any]:
 
 @portable
 def in_range(value: Any, low: Any, span: Any) -> Any:
-    """One unsigned comparison. The complement of a range is a range too, that wraps round."""
+    """Whether `value` is in [low, low + span). A negative span wraps, to the complement."""
     return np.uint32(value - low) < np.uint32(span)
 
 
@@ -80,7 +81,7 @@ def goes_right(sets: Array, low: Any, span: Any, bin_: Any) -> Any:
 def preorder(
     roots: Array, left: Array, right: Array, column: Array, stack: Array, order: Array, tree: Array
 ) -> int:
-    """Fill `order` with the reachable nodes and `tree` with their trees; returns their count."""
+    """Fill `order` with the reachable nodes and `tree` with their trees, and count them."""
     count = 0
     for number in range(len(roots)):
         stack[0], depth = roots[number], 1

@@ -1,7 +1,10 @@
-"""A forest's answers for shuffled rows, by walking again from where a donor leaves the row's path.
+"""A forest's sums for shuffled rows, by walking again from where a donor leaves the row's path.
 
-A bundle is up to 32 variants of one feature, which go down a tree together as the bits of a mask.
-One launch serves up to 128 bundles that share no column.
+Shuffling a feature changes a tree's answer only if the row's path tests one of its columns. From
+the first such node, the feature's variants go down together as the bits of a mask, which splits
+where their donors disagree. This is the only kernel that serves a feature of several columns.
+
+A bundle is up to 32 variants of one feature. One launch serves bundles that share no column.
 """
 
 from typing import Any, NamedTuple
@@ -12,31 +15,38 @@ from gpu_pfi_kernels.forest.trees import Trees, goes_right, in_range, read_node
 from gpu_pfi_kernels.kernel import Array, Team, kernel, portable
 
 MAX_BUNDLES = 128
+"""The bundles that a path has met are the bits of two uint64."""
+
 MAX_VARIANTS = 32
+"""A bundle's variants are the bits of one uint32."""
 
 
 class Bundles(NamedTuple):
-    """All int32. A slot is a shuffled column."""
+    """The layout of one launch, in int32 arrays. A slot is a shuffled column."""
 
     of_column: Array
     slot_of_column: Array
-    """(columns,): -1 for a column that is left alone."""
+    """(columns,): its bundle and its slot, or -1 for a column that is left alone."""
 
     slot_columns: Array
-    """(slots,)."""
+    """(slots,): the column of each."""
 
     variants: Array
     sources: Array
-    """(bundles, width): each variant's row of the result, -1 for padding, and of the donors."""
+    """(bundles, width): each variant's row of the result, or -1 for padding, and its source."""
 
 
 def memory_for_a_row(n_slots: int, n_bundles: int, width: int, n_channels: int) -> int:
-    """The row's own sums, its donors' bins, and each variant's change. Odd, to spread the banks."""
+    """The int32 for a row's own sums, its donors' bins and each variant's change, in that order.
+
+    The count is made odd, so that neighbouring rows use different banks of shared memory.
+    """
     return (n_channels + n_slots * width + n_bundles * width * n_channels) | 1
 
 
 @portable
 def _going_right(sets: Array, low: Any, span: Any, memory: Array, at: Any, width: Any) -> Any:
+    """The mask of the variants whose donors' bins, from `memory[at]` on, go right."""
     mask = np.uint32(0)
     if span < 0:
         for bit in range(width):
@@ -50,8 +60,8 @@ def _going_right(sets: Array, low: Any, span: Any, memory: Array, at: Any, width
 
 
 @portable
-def _note(bundle: Any, seen_low: Any, seen_high: Any) -> tuple[Any, Any, Any]:
-    """Add a bundle to a set of 128 bits. Returns its bit if it was there, and the set."""
+def _mark_seen(bundle: Any, seen_low: Any, seen_high: Any) -> tuple[Any, Any, Any]:
+    """Add a bundle to a set of 128 bits. Return its bit if it was there already, and the set."""
     bit = np.uint64(1) << np.uint64(bundle & 63)
     if bundle < 64:
         return seen_low & bit, seen_low | bit, seen_high
@@ -63,7 +73,12 @@ def _walk_tree(
     team: Team, trees: Trees, tree: Any, own: Array, bundles: Bundles, memory: Array, start: Any,
     n_channels: Any,
 ) -> None:  # fmt: skip
-    """Add one tree's share for one row, whose part of `memory` begins at `start`."""
+    """Add one tree's share for the row `own`, whose part of `memory` begins at `start`.
+
+    The first loop finds the row's own leaf, and in `twice` the bundles that its path may test more
+    than once. The second follows the same path, and sends each bundle down from the first node that
+    tests it. Each variant gets the difference between the leaf that it reaches and the row's own.
+    """
     width = bundles.variants.shape[1]
     everyone = np.uint32((1 << width) - 1)
     donors_at = start + n_channels
@@ -78,7 +93,7 @@ def _walk_tree(
             break
         bundle = bundles.of_column[np.uint32(column)]
         if bundle >= 0:
-            again, seen_low, seen_high = _note(bundle, seen_low, seen_high)
+            again, seen_low, seen_high = _mark_seen(bundle, seen_low, seen_high)
             twice |= again
         right = goes_right(trees.sets, low, span, own[np.uint32(column)])
         node = own_leaf if right else np.int32(node + 1)
@@ -97,18 +112,18 @@ def _walk_tree(
         bundle = bundles.of_column[np.uint32(column)]
         if bundle < 0:
             continue
-        again, seen_low, seen_high = _note(bundle, seen_low, seen_high)
+        again, seen_low, seen_high = _mark_seen(bundle, seen_low, seen_high)
         if again:
             continue
         waiting = everyone
         if not (twice >> np.uint64(bundle & 63)) & np.uint64(1):
-            # The only such node on the path: donors that go the row's way reach the row's leaf.
+            # No later node tests the bundle, so donors that go the row's way reach its leaf.
             at = donors_at + bundles.slot_of_column[np.uint32(column)] * width
             waiting = _going_right(trees.sets, low, span, memory, at, width)
             waiting = np.uint32(waiting ^ everyone) if right else waiting
             fork = np.int32(fork + 1) if right else child
 
-        # Where a mask splits, one side waits and starts again from the first split: no stack.
+        # Where a mask splits, one side waits and restarts at the first split. That needs no stack.
         while waiting:
             node, mask, waiting = fork, waiting, np.uint32(0)
             while True:
@@ -142,6 +157,7 @@ def _walk_rows(
     team: Team, memory: Array, stride: int, block_bits: int, trees: Trees, bundles: Bundles,
     bins: Array, first_row: int, donors: Array, sums: Array,
 ) -> None:  # fmt: skip
+    """For each block of rows, fetch the donors' bins, walk the trees and write the sums."""
     n_rows, n_channels, _ = sums.shape
     n_bundles, width = bundles.variants.shape
     n_slots, block = len(bundles.slot_columns), 1 << block_bits
@@ -184,11 +200,10 @@ def _walk_rows(
 
 @kernel(lanes=128)
 def walk(team: Team, arguments: tuple[Any, ...]) -> None:
-    """Fill `sums[row, channel, variant]`. `arguments` are those of `_walk_rows` after `memory`.
+    """Fill `sums[i, channel, variant]` for the rows `bins[first_row + i]`.
 
-    A team takes `1 << block_bits` rows at a time, with `stride` int32 of shared memory for each.
-    Row i is `bins[first_row + i]`; its donor is `bins[donors[source, i]]`, or
-    `bins[donors[source, 0]]` where every row has the same donor.
+    `arguments` are those of `_walk_rows` after `memory`. A team takes `1 << block_bits` rows at a
+    time, with `stride` int32 of shared memory for each.
     """
     _walk_rows(team, team.shared, *arguments)
 
