@@ -19,10 +19,10 @@ from tests.execution import test_exact as exact
 from tests.metrics import test_metrics as metrics
 from tests.shuffles import test_permutations as permutations
 from tests.support import engines, pipeline_cases, reference, tree_cases
+from tests.support.paths import spilling, taking
 
 # The kernels' integers are meant to wrap around.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar:RuntimeWarning")
-served = sparse_linear.served
 
 
 def test_the_stand_in_refuses_what_cupy_refuses():
@@ -92,11 +92,12 @@ def test_threads_with_streams_of_their_own(monkeypatch):
     every_engine.test_every_shape_equals_the_loop(9, 3, 2, "stacked", "cuda")
 
 
-@pytest.mark.parametrize("groups", [[[0], [1]], [[0, 1, 2, 3]]])
-def test_features_too_large_for_shared_memory(groups, monkeypatch):
+@pytest.mark.parametrize(("kernel", "groups"), [("trace", [[0], [1]]), ("walk", [[0, 1, 2, 3]])])
+def test_features_too_large_for_shared_memory(kernel, groups, monkeypatch):
     monkeypatch.setattr(Gpu, "team_memory", 8)
     model, X, y = engines.regression("forest", 9)
-    result = engines.run(model, X, y, "cuda", features=dict(enumerate(groups)))
+    with spilling(kernel, "cuda"):
+        result = engines.run(model, X, y, "cuda", features=dict(enumerate(groups)))
     expected = engines.squared_errors(model, X, y, groups)
     reference.assert_matches(result, expected, engines.ROUNDING)
 
@@ -110,19 +111,20 @@ def test_metrics(weighted):
 
 
 @pytest.mark.parametrize(
-    ("engine", "model", "target"),
+    ("engine", "kernel", "model", "target"),
     [
-        ("forest", exact.forest(), "value"),
-        ("forest", exact.forest(RandomForestClassifier), "classes"),
-        ("linear", Ridge(), "value"),
-        ("linear", LogisticRegression(), "binary"),
-        ("stacked", Ridge(), "value"),
+        ("forest", "trace", exact.forest(), "value"),
+        ("forest", "trace", exact.forest(RandomForestClassifier), "classes"),
+        ("linear", "closed form", Ridge(), "value"),
+        ("linear", "shift", LogisticRegression(), "binary"),
+        ("stacked", "any", Ridge(), "value"),
     ],
 )
-def test_exact(engine, model, target):
+def test_exact(engine, kernel, model, target):
     names = ["mse", "mae"] if target == "value" else ["brier"]
     case = exact.fitted(model, target, n_rows=11)
-    exact.check_exact(*case, [[0], [3], [1, 2]], names, True, engine, "cuda")
+    with taking(kernel):
+        exact.check_exact(*case, [[0], [3], [1, 2]], names, True, engine, "cuda")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -191,9 +193,9 @@ def test_conditional_shuffles_equal_those_of_the_cpu(engine):
     np.testing.assert_allclose(cuda.importances, cpu.importances, atol=1e-9)
 
 
-def test_sparse_rows_of_a_linear_model(served):
-    sparse_linear.test_shuffles_equal_the_loop("logloss", 0, "cuda", served, n_rows=24)
-    sparse_linear.test_exact_equals_brute_force("logloss", "cuda", served)
+def test_sparse_rows_of_a_linear_model():
+    sparse_linear.test_shuffles_equal_the_loop("logloss", 0, "cuda", n_rows=24)
+    sparse_linear.test_exact_equals_brute_force("logloss", "cuda")
 
 
 @pytest.mark.parametrize("counts", [True, False], ids=["counts rows", "reads a neighbour"])

@@ -10,7 +10,7 @@ from gpu_pfi.backend.device_choice import count_gpus
 from gpu_pfi.backend.devices import Gpu
 from gpu_pfi_kernels.permutations import LARGEST_SHUFFLED
 from tests.cuda import kernels
-from tests.support.engines import preferring
+from tests.support.engines import forcing
 
 
 def check_every_kernel(monkeypatch, n_rows, n_trees):
@@ -44,7 +44,7 @@ def check_every_kernel(monkeypatch, n_rows, n_trees):
     for team_memory, metric in (Gpu.team_memory, "f1"), (8, "pr_auc"):
         monkeypatch.setattr(Gpu, "team_memory", team_memory)
         for kernel in "trace", "walk":
-            with preferring(kernel):
+            with forcing(kernel):
                 check(*case, metric=metric)
     assert launched == kernels.every_kernel().keys() - kernels.CPU_ONLY
 

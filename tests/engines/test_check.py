@@ -13,13 +13,15 @@ from sklearn.svm import SVR
 from sklearn.tree import DecisionTreeRegressor
 
 import gpu_pfi
-from gpu_pfi.engines import registry
+from gpu_pfi.backend.memory import Budget
+from gpu_pfi.engines.forest import engine as forest
 from gpu_pfi.engines.forest.engine import ForestEngine
 from gpu_pfi.engines.linear.engine import LinearEngine
 from gpu_pfi.integrations import sklearn as drop_in
 from gpu_pfi.models import parsed
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.readers.encoding import Encoding
+from tests.support.paths import streaming
 from tests.support.reference import assert_matches, loop, model_score
 
 RUN = {"n_repeats": 2, "seed": 0}
@@ -68,9 +70,15 @@ def test_two_rare_columns_swapped(kind, memory_limit, seed, device, monkeypatch)
     model = boosted() if kind == "forest" else Ridge().fit(*draw(100, 300))
     X, y = draw(seed, n_set=1)
     options = {"device": device, "memory_limit": memory_limit}
-    assert gpu_pfi.permutation_importance(model, X, y, **options).engine == kind
+    X = pd.DataFrame(X) if seed % 2 else X
+    if memory_limit:  # A limit low enough to stream so few rows would make the tiles tiny.
+        monkeypatch.setattr(Budget, "try_reserve", lambda budget, size: False)
+    # The linear engine reads an array where it is, unless that is on another device.
+    in_place = (kind, device, seed % 2) == ("linear", "cpu", 0)
+    with streaming(bool(memory_limit) and not in_place):
+        assert gpu_pfi.permutation_importance(model, X, y, **options).engine == kind
     plant(monkeypatch, with_flags_swapped)
-    assert_caught(model, pd.DataFrame(X) if seed % 2 else X, y, **options)
+    assert_caught(model, X, y, **options)
 
 
 def test_a_fault_that_changes_no_label_of_the_checked_rows(device, monkeypatch):
@@ -212,7 +220,7 @@ def fail(*arguments):
 @pytest.mark.parametrize("entry", [gpu_pfi, drop_in])
 @pytest.mark.parametrize(
     "place",
-    [(parsed, "read"), (parsed, "split_pipeline"), (registry, "pack"), (Encoding, "__call__")],
+    [(parsed, "read"), (parsed, "split_pipeline"), (forest, "pack"), (Encoding, "__call__")],
 )
 def test_a_failure_of_reading_falls_back_with_a_warning(place, entry, monkeypatch):
     X, y = draw(0, n_set=30)

@@ -1,5 +1,7 @@
 """What every engine promises, on random models and awkward shapes."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from sklearn.ensemble import RandomForestRegressor
@@ -9,6 +11,7 @@ from sklearn.tree import DecisionTreeRegressor
 import gpu_pfi
 from tests.support import reference
 from tests.support.engines import ENGINES, ROUNDING, regression, run, squared_errors
+from tests.support.paths import streaming
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -63,14 +66,19 @@ def test_a_function_of_device_arrays_is_given_them(device):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("features", [None, {"a": [0, 1], "b": [1, 2], "c": [4]}], ids=["1", "2"])
 def test_results_do_not_depend_on_memory_or_threads(features, engine, device):
-    model, X, y = regression(engine, 20_000)
+    # Small tiles make thousands of calls of a stacked model, so it is a quick one.
+    model, X, y = regression("forest" if engine == "forest" else "linear", 20_000)
     options = {"engine": engine, "features": features}
     plain = run(model, X, y, device, n_jobs=1, **options)
     assert plain.importances_mean[0] > 0.1
     # The last limit is less than the data, whose rows must then be streamed.
     assert X.nbytes > 750_000
     for changed in {"n_jobs": 3}, {"memory_limit": 4_000_000}, {"memory_limit": 750_000}:
-        result = run(model, X, y, device, **options, **changed)
+        streams = changed.get("memory_limit") == 750_000
+        # The linear engine reads an array where it is, unless that is on another device.
+        streams &= engine == "forest" or device == "cuda"
+        with nullcontext() if engine == "stacked" else streaming(streams):
+            result = run(model, X, y, device, **options, **changed)
         reference.assert_close(result, (plain.baseline, plain.scores), 1e-12)
 
 

@@ -6,10 +6,11 @@ import pytest
 from tests.support import reference, tree_cases
 from tests.support.engines import (
     FOREST_KERNELS,
-    preferring,
+    forcing,
     random_model,
     run,
 )
+from tests.support.paths import taking
 
 N_FITTED, N_ROWS = 300, 60
 
@@ -51,7 +52,7 @@ def test_a_random_model_equals_the_loop(library, seed, device):
     metric, method = ("brier", "predict_proba") if n_classes else ("mae", "predict")
     singles = [[column] for column in range(5)]
     overlapping = [list(rng.choice(6, size, replace=False)) for size in (2, 3, 5)]
-    engine, kernels = ("linear", [None]) if library == "linear" else ("forest", FOREST_KERNELS)
+    engine = "linear" if library == "linear" else "forest"
     for groups in singles, overlapping:
         answers = reference.responses(model, X, method, groups, 2, seed)
         baseline, scores = reference.apply(
@@ -60,8 +61,9 @@ def test_a_random_model_equals_the_loop(library, seed, device):
         # Neither metric moves by more than a small multiple of the predictions' own rounding.
         rounding = 8 * np.finfo(np.float32).eps * np.abs(answers[1]).mean() * max(n_classes, 1)
         options = {"features": dict(enumerate(groups)), "n_repeats": 2, "seed": seed}
-        for kernel in kernels if groups is singles else [None]:
-            with preferring(kernel):
+        kernels = FOREST_KERNELS[device] if groups is singles else ["walk"]
+        for path in map(forcing, kernels) if engine == "forest" else [taking("shift")]:
+            with path:
                 result = run(model, X, y, device, metric=metric, engine=engine, **options)
             np.testing.assert_allclose(result.baseline, baseline, rtol=0, atol=rounding)
             np.testing.assert_allclose(result.scores, scores, rtol=0, atol=rounding)

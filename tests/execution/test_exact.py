@@ -7,7 +7,9 @@ from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
 import gpu_pfi
 from tests.support import pipeline_cases, reference, tree_cases
+from tests.support.engines import forcing
 from tests.support.exact import check_exact
+from tests.support.paths import taking
 
 GROUPS = {"single": [[0], [1], [2], [3]], "groups": [[0, 1], [1, 2], [2], [0, 1, 2, 3]]}
 
@@ -24,19 +26,23 @@ def forest(kind=RandomForestRegressor):
 @pytest.mark.parametrize("weighted", [False, True], ids=["equal", "weighted"])
 @pytest.mark.parametrize("groups", GROUPS)
 @pytest.mark.parametrize(
-    ("engine", "model", "target"),
+    ("engine", "kernel", "model", "target"),
     [
-        ("forest", forest(), "value"),
-        ("forest", forest(), "values"),
-        ("stacked", forest(), "value"),
-        ("linear", Ridge(), "value"),  # in closed form
-        ("linear", Ridge(), "values"),
-        ("linear", PoissonRegressor(alpha=0.1), "positive"),
+        ("forest", "trace", forest(), "value"),
+        ("forest", "trace", forest(), "values"),
+        ("stacked", "any", forest(), "value"),
+        ("linear", "closed form", Ridge(), "value"),
+        ("linear", "closed form", Ridge(), "values"),
+        ("linear", "shift", PoissonRegressor(alpha=0.1), "positive"),
     ],
 )
-def test_regression_equals_brute_force(engine, model, target, groups, weighted, device):
-    case = fitted(model, target)
-    check_exact(*case, GROUPS[groups], reference.REGRESSION, weighted, engine, device)
+def test_regression_equals_brute_force(engine, kernel, model, target, groups, weighted, device):
+    case, paths = fitted(model, target), [taking(kernel)]
+    if engine == "forest" and (device, groups) == ("cpu", "single"):
+        paths = [forcing(kernel), forcing("steps")]
+    for path in paths:
+        with path:
+            check_exact(*case, GROUPS[groups], reference.REGRESSION, weighted, engine, device)
 
 
 @pytest.mark.parametrize(("groups", "weighted"), [("single", False), ("groups", True)])

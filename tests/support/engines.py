@@ -12,9 +12,10 @@ from sklearn.linear_model import Ridge
 import gpu_pfi
 from gpu_pfi.engines.forest.engine import ForestEngine
 from tests.support import reference, tree_cases
+from tests.support.paths import taking
 
 ENGINES = ["forest", "linear", "stacked"]
-FOREST_KERNELS = ["steps", "trace", "walk"]
+FOREST_KERNELS = {"cpu": ["steps", "trace", "walk"], "cuda": ["trace", "walk"]}
 ROUNDING = 1e-6
 
 
@@ -36,15 +37,15 @@ def run(model, X, y, device, **options):
 
 
 @contextmanager
-def preferring(kernel):
-    """The forest engine takes this kernel wherever it can serve, even if another is sooner."""
+def forcing(kernel):
+    """Make this the forest engine's cheapest kernel, and assert that it is taken."""
     costs = ForestEngine._row_nanoseconds
 
     def biased(engine):
-        assert costs(engine).keys() <= set(FOREST_KERNELS)
+        assert costs(engine).keys() <= set(FOREST_KERNELS["cpu"])
         return {name: cost * (name != kernel) for name, cost in costs(engine).items()}
 
-    with mock.patch.object(ForestEngine, "_row_nanoseconds", biased):
+    with mock.patch.object(ForestEngine, "_row_nanoseconds", biased), taking(kernel):
         yield
 
 

@@ -1,39 +1,45 @@
 """The kernels of the forest engine, at sizes that strain them."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
-from sklearn.ensemble import ExtraTreesRegressor, RandomForestClassifier
+from sklearn.ensemble import ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor
 
 from tests.support import reference
 from tests.support.engines import (
     FOREST_KERNELS,
     ROUNDING,
-    preferring,
+    forcing,
     regression,
     run,
     squared_errors,
 )
+from tests.support.paths import spilling, taking
 
 
 @pytest.mark.parametrize(("n_columns", "n_repeats"), [(3, 70), (150, 1)])
 def test_many_groups_and_many_repeats_of_groups_equal_the_loop(n_columns, n_repeats, device):
     model, X, y = regression("forest", 20, n_columns)
     groups = [[0, 1], *([column] for column in range(n_columns))]
-    result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=n_repeats)
-    assert result.engine == "forest"
+    with taking("walk"):
+        result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=n_repeats)
     reference.assert_matches(result, squared_errors(model, X, y, groups, n_repeats), ROUNDING)
 
 
-@pytest.mark.parametrize("kernel", FOREST_KERNELS)
 @pytest.mark.parametrize("n_columns", [1, 3])
-def test_more_thresholds_than_shared_memory_holds_equal_the_loop(n_columns, kernel, device):
+def test_more_thresholds_than_shared_memory_holds_equal_the_loop(n_columns, device):
     _, X, y = regression("linear", 14_000, n_columns)
     model = ExtraTreesRegressor(1, random_state=0).fit(X, y)
     assert model.estimators_[0].get_n_leaves() > 48 * 1024 // 4
     X, y = X[:70] + 0.01, y[:70]
-    with preferring(kernel):
-        result = run(model, X, y, device, engine="forest")
-    reference.assert_matches(result, squared_errors(model, X, y), ROUNDING)
+    expected = squared_errors(model, X, y)
+    for kernel in FOREST_KERNELS[device]:
+        # Three columns' tables fit one at a time, and a walk has no tables.
+        spills = (kernel, n_columns) == ("trace", 1)
+        with forcing(kernel), spilling(kernel, device) if spills else nullcontext():
+            result = run(model, X, y, device, engine="forest")
+        reference.assert_matches(result, expected, ROUNDING)
 
 
 def test_a_group_too_wide_for_shared_memory_equals_the_loop(device):
@@ -44,8 +50,8 @@ def test_a_group_too_wide_for_shared_memory_equals_the_loop(device):
     X, y, groups = X[:9], y[:9] + 1, [list(range(650)), [3, 690]]
     tested = np.unique(np.concatenate([tree.tree_.feature for tree in model.estimators_]))
     assert 4 * 32 * (tested < 650).sum() > 48 * 1024
-    result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=32)
-    assert result.engine == "forest"
+    with spilling("walk", device):
+        result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=32)
     reference.assert_matches(result, squared_errors(model, X, y, groups, 32), ROUNDING)
 
 
@@ -70,3 +76,14 @@ def test_ties_in_a_forest_stay_ties(n_classes, options, features, device):
             lambda X, m=metric: reference.model_score(model, X, y, m), X, groups
         )
         reference.assert_matches(result, expected, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("depth", "n_repeats", "kernel"), [(3, 3, "steps"), (None, "exact", "trace")]
+)
+def test_the_kernel_suits_the_trees(depth, n_repeats, kernel, device):
+    _, X, y = regression("linear", 5000)
+    X = X.round(1)  # Few thresholds leave the trees' size to decide.
+    model = RandomForestRegressor(2, max_depth=depth, random_state=0).fit(X, y)
+    with taking(kernel if device == "cpu" else "trace"):
+        run(model, X[:50], y[:50] + 1, device, n_repeats=n_repeats)

@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 
 from gpu_pfi.engines.forest import engine as forest
-from gpu_pfi.engines.forest import merging
+from gpu_pfi.engines.forest import launches, merging
 from tests.support import reference, tree_cases
 from tests.support.engines import (
     FOREST_KERNELS,
-    preferring,
+    forcing,
     random_model,
     run,
+    squared_errors,
 )
 from tests.support.exact import check_exact
+from tests.support.paths import taking
 
 N_FITTED = 400
 GROUPS = [[5, 6, 7, 8, 9], [3, 1], [0], [2, 4]]
@@ -21,7 +23,7 @@ GROUPS = [[5, 6, 7, 8, 9], [3, 1], [0], [2, 4]]
 
 @pytest.fixture
 def merges(monkeypatch):
-    """Whether each attempt to merge succeeded. Merging is always judged worth it."""
+    """What each attempt to merge returned. Merging is always judged worth it."""
     found = []
 
     def merge_groups(*arguments):
@@ -29,7 +31,8 @@ def merges(monkeypatch):
         return merged
 
     monkeypatch.setattr(forest, "merge_groups", merge_groups)
-    monkeypatch.setattr(forest.costs, "steps_nanoseconds", lambda packed: 1)
+    times = launches.kernel_nanoseconds
+    monkeypatch.setattr(launches, "kernel_nanoseconds", lambda packed: times(packed) | {"steps": 1})
     return found
 
 
@@ -53,9 +56,10 @@ def case(library, seed, n_rows=150, n_classes=0, on_edges=False):
     return model.fit(X[:N_FITTED], y[:N_FITTED], **categories), X[N_FITTED:], y[N_FITTED:]
 
 
-def check(model, X, y, groups, metric="mse", **options):
-    features = dict(enumerate(groups))
-    result = run(model, X, y, "cpu", engine="forest", metric=metric, features=features, **options)
+def check(model, X, y, groups, metric="mse", kernel="steps"):
+    """A group that is not merged can only be walked, so any other kernel shows a merge."""
+    with forcing(kernel):
+        result = run(model, X, y, "cpu", metric=metric, features=dict(enumerate(groups)))
     expected = reference.loop(lambda X: reference.model_score(model, X, y, metric), X, groups)
     reference.assert_matches(result, expected, 1e-5)
     assert result.importances.any()
@@ -66,16 +70,16 @@ def check(model, X, y, groups, metric="mse", **options):
 def test_merged_groups_equal_the_loop_on_every_kernel(library, seed, merges):
     n_classes = 3 * (seed % 2)
     model, X, y = case(library, seed, n_classes=n_classes)
-    for kernel in FOREST_KERNELS:
-        with preferring(kernel):
-            check(model, X, y, GROUPS, "brier" if n_classes else "mse")
-    assert len(merges) == len(FOREST_KERNELS)
+    for kernel in FOREST_KERNELS["cpu"]:
+        check(model, X, y, GROUPS, "brier" if n_classes else "mse", kernel)
+    assert len(merges) == len(FOREST_KERNELS["cpu"])
     assert all(merges)
 
 
 @pytest.mark.parametrize("library", ["lightgbm", "RandomForest"])
 def test_exact_values_of_merged_groups_equal_all_pairs(library, merges):
-    check_exact(*case(library, 1, 40), GROUPS, ["mse", "mae"], True, "forest", "cpu")
+    with taking("steps"):
+        check_exact(*case(library, 1, 40), GROUPS, ["mse", "mae"], True, "forest", "cpu")
     assert merges and all(merges)
 
 
@@ -105,11 +109,18 @@ def test_a_group_with_one_combination_gets_zero(merges):
 
 @pytest.mark.parametrize("groups", [[*GROUPS, [6]], [*GROUPS, [0, 9]]], ids=["single", "group"])
 def test_groups_that_overlap_are_left_as_they_are(groups, merges):
-    check(*case("RandomForest", 0), groups)
+    check(*case("RandomForest", 0), groups, kernel="walk")
     assert merges == [None]
 
 
 def test_too_many_combinations_are_left_as_they_are(merges, monkeypatch):
-    monkeypatch.setattr(merging, "MOST_COMBINATIONS", 8)
-    check(*case("RandomForest", 0), GROUPS)
+    monkeypatch.setattr(merging, "MAX_COMBINATIONS", 8)
+    check(*case("RandomForest", 0), GROUPS, kernel="walk")
     assert merges == [None]
+
+
+def test_a_one_hot_set_in_shallow_trees_is_merged_unasked():
+    model, X, y = case("RandomForest", 0)
+    with taking("steps"):
+        result = run(model, X, y, "cpu", features={"one-hot": GROUPS[0]})
+    reference.assert_matches(result, squared_errors(model, X, y, GROUPS[:1]), 1e-5)

@@ -10,23 +10,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler
 
 import gpu_pfi
-from gpu_pfi.engines.linear.sparse import SparseLinearEngine
+from tests.support.paths import taking
 from tests.support.reference import assert_matches, every_donor, loop, model_score
 
 GROUPS = [[0], [1], [79], [1, 2, 3], list(range(0, 80, 2))]
-
-
-@pytest.fixture
-def served(monkeypatch):
-    engines, read = [], SparseLinearEngine._read_rows
-
-    def noting(engine, form):
-        engines.append(engine)
-        read(engine, form)
-
-    monkeypatch.setattr(SparseLinearEngine, "_read_rows", noting)
-    yield
-    assert engines
 
 
 def draw(seed, n_rows):
@@ -39,7 +26,7 @@ def draw(seed, n_rows):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("metric", ["mse", "mae", "auc", "logloss", "accuracy"])
-def test_shuffles_equal_the_loop(metric, seed, device, served, n_rows=300):
+def test_shuffles_equal_the_loop(metric, seed, device, n_rows=300):
     X, y = draw(seed, n_rows)
     classes = {"auc": y > 0, "logloss": np.digitize(y, [-1, 1]), "accuracy": y > 0}
     y, model = (classes[metric], LogisticRegression()) if metric in classes else (y, Ridge())
@@ -47,22 +34,23 @@ def test_shuffles_equal_the_loop(metric, seed, device, served, n_rows=300):
     given = (sparse.csr_array, sparse.csc_matrix, sparse.coo_array)[seed](X)
     options = {"metric": metric, "features": dict(enumerate(GROUPS)), "n_repeats": 3, "seed": 0}
     limit = 1_000_000 if seed == 2 else None
-    result = gpu_pfi.permutation_importance(
-        model, given, y, device=device, memory_limit=limit, **options
-    )
-    assert result.engine == "linear"
+    with taking("sparse"):
+        result = gpu_pfi.permutation_importance(
+            model, given, y, device=device, memory_limit=limit, **options
+        )
     expected = loop(lambda X: model_score(model, sparse.csr_array(X), y, metric), X, GROUPS)
     assert_matches(result, expected, 1e-10)
 
 
 @pytest.mark.parametrize("metric", ["mse", "mae", "logloss"])
-def test_exact_equals_brute_force(metric, device, served):
+def test_exact_equals_brute_force(metric, device):
     X, y = draw(0, 40)
     y, model = (y > 0, LogisticRegression()) if metric == "logloss" else (y, Ridge())
     options = {"metric": metric, "features": dict(enumerate(GROUPS)), "n_repeats": "exact"}
-    result = gpu_pfi.permutation_importance(
-        model.fit(X, y), sparse.csr_array(X), y, device=device, **options
-    )
+    with taking("sparse" if metric == "logloss" else "closed form"):
+        result = gpu_pfi.permutation_importance(
+            model.fit(X, y), sparse.csr_array(X), y, device=device, **options
+        )
     baseline, scores = loop(
         lambda X: model_score(model, X, y, metric), X, GROUPS, donors=every_donor(40)
     )
@@ -70,20 +58,20 @@ def test_exact_equals_brute_force(metric, device, served):
 
 
 @pytest.mark.parametrize("options", [{"conditional": True}, {"confidence": 0.9}])
-def test_other_options_equal_those_on_a_dense_copy(options, served):
+def test_other_options_equal_those_of_the_stacked_engine(options):
     X, y = draw(0, 300)
     X[:, 1] = X[:, 0]
     model = Ridge().fit(X, y)
-    found, expected = (
-        gpu_pfi.permutation_importance(
-            model, given, y, features=[0, 2], seed=0, engine=engine, **options
-        )
-        for given, engine in [(sparse.csr_array(X), "linear"), (sparse.csr_array(X), "stacked")]
+    options = options | {"features": [0, 2], "seed": 0}
+    with taking("sparse"):
+        found = gpu_pfi.permutation_importance(model, sparse.csr_array(X), y, **options)
+    expected = gpu_pfi.permutation_importance(
+        model, sparse.csr_array(X), y, engine="stacked", **options
     )
     np.testing.assert_allclose(found.to_frame(), expected.to_frame(), rtol=1e-8)
 
 
-def test_a_wide_matrix_is_never_made_dense(served):
+def test_a_wide_matrix_is_never_made_dense():
     random = np.random.default_rng(0)
     cells = random.integers([20_000, 3000], size=(30_000, 2)).T
     X = sparse.csr_array((random.normal(size=30_000), cells))
@@ -91,7 +79,8 @@ def test_a_wide_matrix_is_never_made_dense(served):
     model = Ridge().fit(X, y)
     tracemalloc.start()
     try:
-        gpu_pfi.permutation_importance(model, X, y, n_repeats=2, n_jobs=1, device="cpu")
+        with taking("sparse"):
+            gpu_pfi.permutation_importance(model, X, y, n_repeats=2, n_jobs=1, device="cpu")
         assert tracemalloc.get_traced_memory()[1] < 2 * X.shape[0] * X.shape[1]
     finally:
         tracemalloc.stop()

@@ -21,6 +21,7 @@ from sklearn.tree import DecisionTreeRegressor
 import gpu_pfi
 from gpu_pfi.integrations import sklearn as drop_in
 from gpu_pfi.models import adapt
+from tests.support.paths import taking
 from tests.support.reference import assert_matches, every_donor, loop, model_score, score
 
 RUN = {"metric": "mse", "n_repeats": 3, "seed": 0}
@@ -131,7 +132,9 @@ def test_a_frame_comes_whole_in_order_with_its_index_and_one_shuffle(options):
         return formula(given)
 
     y, output = (Y[:20] > 0, "logit") if "metric" in options else (Y[:20], "value")
-    gpu_pfi.permutation_importance(gpu_pfi.Predictor(function, output=output), frame, y, **options)
+    model = gpu_pfi.Predictor(function, output=output)
+    with taking("whole"):
+        gpu_pfi.permutation_importance(model, frame, y, **options)
     assert len(seen) > 30
     for given in seen:
         pd.testing.assert_index_equal(given.index, frame.index)
@@ -140,18 +143,18 @@ def test_a_frame_comes_whole_in_order_with_its_index_and_one_shuffle(options):
         np.testing.assert_array_equal(np.sort(given, axis=0), np.sort(frame, axis=0))
 
 
-def test_arrays_are_stacked_around_the_unshuffled_rows(device):
-    seen = []
+def test_an_array_comes_whole_though_a_stack_would_keep_the_unshuffled_answers(device):
+    # The unshuffled rows hold the largest product, which a stack would lend to the shuffled ones.
+    data, sizes = np.c_[X[:, 0], X[:, 0], X[:, 2]], set()
 
     def function(X):
-        seen.append(X.reshape(-1, len(Y), 3).copy())
-        return formula(X)
+        sizes.add(len(X))
+        return X[:, 0] * X[:, 1] / abs(X[:, 0] * X[:, 1]).max() + X[:, 2]
 
-    options = RUN | {"n_repeats": 40, "device": device}
-    result = gpu_pfi.permutation_importance(function, X, Y, **options)
-    assert_matches(result, errors_of(formula, X, n_repeats=40), 1e-12)
-    assert len(seen) < 10
-    assert all((copies == X).all(axis=(1, 2)).any() for copies in seen)
+    with taking("whole"):
+        result = gpu_pfi.permutation_importance(function, data, Y, device=device, **RUN)
+    assert sizes == {len(data)}
+    assert_matches(result, errors_of(function, data), 1e-12)
 
 
 KNOWN = {
@@ -191,7 +194,8 @@ def test_batch_size_bounds_every_call_and_allows_stacks(batch_size, container, d
 
     model = gpu_pfi.Predictor(function, output="logit")
     options = RUN | {"metric": "brier", "batch_size": batch_size, "device": device}
-    result = gpu_pfi.permutation_importance(model, given, y, **options)
+    with taking("any"):
+        result = gpu_pfi.permutation_importance(model, given, y, **options)
     expected = loop(lambda X: np.mean((1 / (1 + np.exp(-formula(X))) - y) ** 2), given)
     assert_matches(result, expected, 1e-12)
     assert batch_size / 2 < max(sizes) <= batch_size
@@ -236,10 +240,10 @@ def test_exact_by_whole_shuffles_equals_a_pass_for_each_value(weights, device):
     frame, y = pd.DataFrame(X[:40].round()), Y[:40]
     options = {"metric": "mse", "n_repeats": "exact", "confidence": 0.9, "per_row": True}
     options |= {"sample_weight": weights, "device": device}
-    whole, by_value = (
-        gpu_pfi.permutation_importance(formula, frame, y, batch_size=size, **options)
-        for size in (None, 1000)
-    )
+    with taking("whole"):
+        whole = gpu_pfi.permutation_importance(formula, frame, y, **options)
+    with taking("any"):
+        by_value = gpu_pfi.permutation_importance(formula, frame, y, batch_size=1000, **options)
     baseline, scores = loop(
         lambda X: score("mse", y, formula(X), weights=weights), frame, donors=every_donor(40)
     )
@@ -286,7 +290,8 @@ def test_rows_beyond_the_memory_limit_go_in_blocks_only_if_two_blockings_agree()
         return formula(d.fillna(100 * d.mean()))
 
     options = RUN | {"memory_limit": 2_000_000}
-    result = gpu_pfi.permutation_importance(independent, frame, y, **options)
+    with taking("blocks"):
+        result = gpu_pfi.permutation_importance(independent, frame, y, **options)
     assert max(sizes) < len(frame)
     assert_matches(result, errors_of(independent, frame, y), 1e-12)
     with pytest.raises(ValueError, match="memory_limit") as caught:
@@ -306,7 +311,8 @@ def test_a_network_is_batched_only_if_it_passes_its_check(centred):
             x = x - centred * (x * x.roll(1, 1)).mean(0)
             return x[:, 0] * x[:, 1] + 2 * x[:, 2]
 
-    result = gpu_pfi.permutation_importance(Network(), pd.DataFrame(X), Y, **RUN)
+    with taking("whole" if centred else "any"):
+        result = gpu_pfi.permutation_importance(Network(), pd.DataFrame(X), Y, **RUN)
     assert (max(sizes) > len(X)) != centred
     assert_matches(result, errors_of(lambda X: Network()(torch.tensor(X)).numpy(), X), 1e-12)
 
