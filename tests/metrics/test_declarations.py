@@ -14,8 +14,8 @@ import gpu_pfi
 from gpu_pfi.metrics import catalogue
 from gpu_pfi.metrics.losses import LossFunction
 from gpu_pfi.metrics.selection import define_all
-from tests.metrics.test_metrics import classification, regression, some_weights
 from tests.support import reference
+from tests.support.metric_cases import classification, regression, some_weights
 
 
 def define(metric):
