@@ -19,7 +19,7 @@ from gpu_pfi.metrics import Metric
 from gpu_pfi.metrics.selection import is_several
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.options import OptionKeywords, OptionsButMetric, checked_options, repeatable
-from gpu_pfi.pickling import Pickled
+from gpu_pfi.pickling import Pickled, evaluator_state
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.shuffles.choice import sampled
 
@@ -117,14 +117,8 @@ class Evaluator(Pickled, Generic[Answer]):
 
     def _state(self) -> dict[str, Any]:
         data = dataset_of(self)
-        table, features = data.table, zip(data.names, data.groups, strict=True)
-        options = vars(data.options) | {
-            "features": {name: [table.names[at] for at in group] for name, group in features},
-            "sample_weight": data.row_data.weights,
-            "n_samples": None,
-        }
-        with table.stack(slice(0, table.n_rows)).swapped([]) as X:
-            return {"X": X, "y": data.row_data.y, "options": options, "rows": data.rows}
+        features = zip(data.names, data.groups, strict=True)
+        return evaluator_state(vars(data.options), data.table, data.row_data, features, data.rows)
 
     def _restore(self, state: dict[str, Any]) -> None:
         data = prepare(state["X"], state["y"], state["options"])

@@ -108,10 +108,8 @@ def checked_seed(seed: Any) -> int:
 def checked_options(keywords: Mapping[str, Any]) -> Options:
     """With the seed drawn."""
     for name in keywords.keys() - OPTION_NAMES:
-        hint = (
-            "Did you mean 'seed'?" if name == "random_state" else nearest_names(name, OPTION_NAMES)
-        )
-        hint = "Did you mean 'metric'?" if name == "scoring" else hint
+        ours = {"random_state": "seed", "scoring": "metric"}.get(name)
+        hint = f"Did you mean {ours!r}?" if ours else nearest_names(name, OPTION_NAMES)
         raise TypeError(f"{name!r} is not an option. {hint}")
     given = Options(**keywords)
     samples, device = given.n_samples, given.device

@@ -5,6 +5,7 @@ It names private classes too, which the stand-ins below take the place of.
 """
 
 import sys
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -48,17 +49,20 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         return state
     (prepared,) = state["_evaluation"].arguments
     options, table, observed, names, groups, _, rows, _ = prepared.arguments
-    # A table is pickled as today's class of that name, which `tests/test_stored.py` guards.
+    # It was stored as a count even if not given, and a count now starts processes.
+    given = vars(options) | {"n_jobs": 1 if options.n_jobs == 1 else None}
+    # The table was pickled as today's class of that name, which `tests/test_stored.py` guards.
+    return evaluator_state(given, table, observed, zip(names, groups, strict=True), rows)
+
+
+def evaluator_state(
+    options: dict[str, Any], table: Any, row_data: Any, features: Iterable[Any], rows: Any
+) -> dict[str, Any]:
+    """The arguments that prepare the scored rows again, in the user's own kinds of container."""
+    named = {name: [table.names[at] for at in group] for name, group in features}
+    applied = {"features": named, "sample_weight": row_data.weights, "n_samples": None}
     with table.stack(slice(0, table.n_rows)).swapped([]) as X:
-        features = zip(names, groups, strict=True)
-        applied = {
-            "features": {each: [table.names[at] for at in group] for each, group in features},
-            "sample_weight": observed.weights,
-            "n_samples": None,
-            # It was stored as a count even if not given, and a count now starts processes.
-            "n_jobs": 1 if options.n_jobs == 1 else None,
-        }
-        return {"X": X, "y": observed.y, "options": vars(options) | applied, "rows": rows}
+        return {"X": X, "y": row_data.y, "options": options | applied, "rows": rows}
 
 
 def _install_stand_ins() -> None:

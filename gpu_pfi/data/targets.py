@@ -104,12 +104,8 @@ class RowData:
     def concat(parts: Sequence["RowData"]) -> "RowData":
         """On the host. It has the fields that the first part has."""
         by_field = zip(*(part._values() for part in parts), strict=True)
-        return RowData(
-            *(
-                None if each[0] is None else np.concatenate([*map(to_host, each)])
-                for each in by_field
-            )
-        )
+        joined = (None if f[0] is None else np.concatenate([*map(to_host, f)]) for f in by_field)
+        return RowData(*joined)
 
     def _values(self) -> list[Array | None]:
         return [getattr(self, field.name) for field in fields(self)]

@@ -94,9 +94,10 @@ class ClosedForm(Protocol):
     def margins(self) -> Array:
         """The baseline's predictions, shaped (outputs, rows)."""
 
-    def contributions(self, feature: int) -> Array:
-        """What each row gives as a donor, shaped like the margins. Under the squared loss, any
-        values with the same mean and variance may stand for them."""
+    @property
+    def contributions(self) -> Callable[[int], Array]:
+        """What each row gives as a feature's donor, shaped like the margins. Under the squared
+        loss, any values with the same mean and variance may stand for them."""
 
     def expected(
         self, loss: Loss, targets: Targets, feature: int, donors: Array | None, by_row: bool

@@ -81,9 +81,8 @@ def accumulate(
     if loss and not others and not engine.job.data.options.by_row:
         sums = engine.fused_sums(loss, scorers[0].targets, donors, features, rows)
         if sums is not None:
-            _log_pass(
-                engine, "fused", Tile(len(variants), n_rows), engine.threads(sums.size * n_rows)
-            )
+            threads = engine.threads(sums.size * n_rows)
+            _log_pass(engine, "fused", Tile(len(variants), n_rows), threads)
             advance(len(variants) * n_rows)
             return Totals(dict.fromkeys(range(len(scorers)), sums))
     while True:
@@ -129,11 +128,8 @@ def _in_closed_form(
     assert form is not None and (rows.start, rows.stop) == (0, form.margins.shape[1])
     for number, scorer in enumerate(scorers):
         assert isinstance(scorer, SumScorer) and scorer.definition.loss
-        targets, sums, effects = (
-            scorer.targets,
-            [to_host(scorer.sums(form.margins[None], rows))],
-            [],
-        )
+        targets, effects = scorer.targets, []
+        sums = [to_host(scorer.sums(form.margins[None], rows))]
         if by_row:
             errors = abs(form.margins - targets.truth)
             baseline = (errors**2 if scorer.definition.loss == "squared" else errors).mean(axis=0)
@@ -186,7 +182,7 @@ class _Pass:
         self._totals: dict[int, Array] = {}
 
     def run(self, advance: Callable[[int], object]) -> Totals:
-        plan, kept = self._plan, []
+        plan, device, threads, kept = self._plan, self._engine.device, self._plan.threads, []
         has_all_rows = self._rows == slice(0, self._scorers[0].targets.n_rows)
         for stretch in split_variants(self._variants, plan.gathered):
             self._first_gathered = stretch.start
@@ -195,10 +191,7 @@ class _Pass:
             parts = _within(rest, split_variants(self._variants[rest], plan.tile.variants))
             parts = [slice(0, 1)] * alone + parts
             for some in self._baseline_first(parts):
-                tasks = self._tasks(some)
-                for at, rows, sums in in_order(
-                    self._predict, tasks, self._engine.device, plan.threads
-                ):
+                for at, rows, sums in in_order(self._predict, self._tasks(some), device, threads):
                     self._add(at, sums)
                     advance((at.stop - at.start) * (rows.stop - rows.start))
             self._engine.raise_faults()
@@ -209,11 +202,11 @@ class _Pass:
                 parts = _within(stretch, blocks(stretch.stop - stretch.start, plan.scored))
                 # Users' own metrics stay in the caller's thread.
                 shared = all(scorer.thread_safe for scorer in self._scorers) and len(parts) > 1
-                threads = plan.scoring_threads if shared else 0
+                scoring = plan.scoring_threads if shared else 0
                 for some in self._baseline_first(parts):
-                    for at, scores in in_order(self._score, some, self._engine.device, threads):
+                    for at, scores in in_order(self._score, some, device, scoring):
                         self._add(at, scores)
-        sums, xp = {n: to_host(total) for n, total in self._totals.items()}, self._engine.device.xp
+        sums, xp = {n: to_host(total) for n, total in self._totals.items()}, device.xp
         return Totals(
             {number: self._by_feature(total) for number, total in sums.items()},
             {key: xp.concatenate([each[key] for each in kept]) for key in self._gathered if kept},
@@ -228,12 +221,8 @@ class _Pass:
         return np.asarray(np.add.reduceat(sums * self._variants.share[:, None], starts))
 
     def _effects(self, number: int, tally: RowTally, totals: HostArray) -> Effects:
-        scorer, sums, donors, variants = (
-            self._scorers[number],
-            tally.sums,
-            self._donors,
-            self._variants,
-        )
+        scorer, sums = self._scorers[number], tally.sums
+        donors, variants = self._donors, self._variants
         assert isinstance(scorer, RowLosses)
         targets, device = scorer.targets, scorer.device
         centre = scorer.centre * targets.weights if len(targets.weights) else scorer.centre
@@ -262,9 +251,8 @@ class _Pass:
             else:
                 like = at if donors.bytes_per_variant else runs[0][1]  # else all share their donors
                 credited = donated_centre(like.start, like.stop)
-                effects = RowEffects(
-                    sums.received[slot], sums.donated[slot], credited, squares[slot]
-                )
+                received, donated = sums.received[slot], sums.donated[slot]
+                effects = RowEffects(received, donated, credited, squares[slot])
             yield feature, sums.baseline, effects
 
     def _baseline_first(self, parts: list[slice]) -> list[list[slice]]:

@@ -34,16 +34,11 @@ def run_locally(parsed: ParsedModel, data: Dataset, progress: Progress) -> list[
     with device.active():
         scorers = bind_metrics(parsed.model, data, device)
         job = make_job(data, scorers, Budget(memory_limit(data, device)))
-        found = {
-            scorer: _run_calling_scorer(scorer, parsed.model, job, progress)
-            for scorer in scorers
-            if isinstance(scorer, CallingScorer)
-        }
-        others = [scorer for scorer in scorers if scorer not in found]
-        outcomes = iter(_run_engine(parsed, job, others, progress) if others else ())
-        return [
-            found[each] if isinstance(each, CallingScorer) else next(outcomes) for each in scorers
-        ]
+        calling = [scorer for scorer in scorers if isinstance(scorer, CallingScorer)]
+        outcomes = [_run_calling_scorer(each, parsed.model, job, progress) for each in calling]
+        if others := [scorer for scorer in scorers if scorer not in calling]:
+            outcomes += _run_engine(parsed, job, others, progress)
+        return sorted(outcomes, key=lambda outcome: scorers.index(outcome.scorer))
 
 
 def _run_engine(

@@ -53,9 +53,8 @@ def parse_model(model: Any, data: Dataset) -> ParsedModel:
 
     def fitting_sample() -> Any:
         """A model that is not known may take nothing but all rows, so it gets as many as fit."""
-        fitting = max(
-            Budget(memory_limit(data, table_device)).fitting(2 * table.row_bytes), FEW_ROWS
-        )
+        budget = Budget(memory_limit(data, table_device))
+        fitting = max(budget.fitting(2 * table.row_bytes), FEW_ROWS)
         return sample(min(options.batch_size or fitting, fitting))
 
     table_device = device_of(table.gpu_index)

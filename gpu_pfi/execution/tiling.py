@@ -64,9 +64,7 @@ def make_plan(
     whole = [scorer for scorer in scorers if isinstance(scorer, WholeScorer)]
     gathered, scored, scoring_threads = n_variants, 1, 0
     if whole:
-        scoring = (
-            max(scorer.bytes_per_prediction for scorer in whole) + 24 * job.data.options.by_row
-        )
+        scoring = max(each.bytes_per_prediction for each in whole) + 24 * job.data.options.by_row
         cached = max(min(CACHED_SCORES[job.device.kind] // n_rows, n_variants), 1)
         # Kept variants spare whole passes, so scoring takes only a part of what can be spared.
         wanted = min(cached * max(threads, 1), 1 + budget.spare // (2 * scoring * n_rows))

@@ -53,4 +53,4 @@ def _or_reason(function: Callable[..., Found], *arguments: object) -> Found | Un
         with reading_model():
             return function(*arguments)
     except Unsupported as reason:
-        return type(reason)(str(reason))  # Its traceback would keep the callers' arrays alive.
+        return reason.without_traceback()

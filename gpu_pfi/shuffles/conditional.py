@@ -161,10 +161,8 @@ def _key_breaks(key: HostArray, scores: HostArray) -> HostArray:
     """For each two neighbours in the order, whether their keys put them in different strata."""
     from scipy.ndimage import binary_dilation, maximum_filter1d
 
-    jumps, singleton = (
-        np.square(np.diff(key, axis=0), dtype=float).sum(axis=1),
-        key[:, 0] == _SINGLETON,
-    )
+    jumps = np.square(np.diff(key, axis=0), dtype=float).sum(axis=1)
+    singleton = key[:, 0] == _SINGLETON
     tied, alike = _run_lengths(jumps > 0) > 1, (jumps == 0) & ~singleton[1:]
     # Cut between two runs of equal keys, such as two categories.
     breaks = (jumps > 0) & tied[1:] & tied[:-1]

@@ -158,10 +158,8 @@ def _rank_correlations(x: _RankBlock, y: _RankBlock, threshold: float) -> Pairs:
     if x.n_missing.any() or y.n_missing.any():
         missing_x, missing_y = x.missing.astype(np.float32), y.missing.astype(np.float32)
         shared = n_rows - x.n_missing[:, None] - y.n_missing + _products(missing_x, missing_y)
-        sum_x, sum_y = (
-            sum_x - _products(x.values, missing_y),
-            sum_y - _products(missing_x, y.values),
-        )
+        sum_x = sum_x - _products(x.values, missing_y)
+        sum_y = sum_y - _products(missing_x, y.values)
         square_x = square_x - _products(x.values * x.values, missing_y)
         square_y = square_y - _products(missing_x, y.values * y.values)
     with np.errstate(divide="ignore", invalid="ignore"):

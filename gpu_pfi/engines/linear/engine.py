@@ -44,14 +44,8 @@ class LinearEngine(MarginEngine):
         chosen = 0.0 if job.outputs == {"value"} else self._choose_rounder()
         self.rounding = chosen if job.rounding is None else job.rounding
         self._starts = np.cumsum([0, *map(len, self.columns)])
-        put = self.device.put
-        self.terms = Terms(
-            put(self._weights.T),
-            put(form.base),
-            put(np.concatenate(self.columns), np.int32),
-            None,
-            0,
-        )
+        put, columns = self.device.put, np.concatenate(self.columns)
+        self.terms = Terms(put(self._weights.T), put(form.base), put(columns, np.int32), None, 0)
 
     def _read_rows(self, form: Linear) -> None:
         encode, row_bytes = self.encoder(np.arange(len(form.weights)))
@@ -140,10 +134,8 @@ class LinearEngine(MarginEngine):
         self, loss: Loss, targets: Targets, donors: Donors, features: HostArray, rows: slice
     ) -> HostArray | None:
         # The kernel does every column, so most of them should be features of their own.
-        columns, whole = (
-            [self.columns[feature] for feature in features.tolist()],
-            self.encoded.whole,
-        )
+        columns = [self.columns[feature] for feature in features.tolist()]
+        whole = self.encoded.whole
         if not (
             loss == "squared"
             and self.head.link is links.identity
@@ -170,7 +162,7 @@ class LinearEngine(MarginEngine):
             return None
         # The margins, and a feature's contributions, errors and losses, with their sorting.
         self.job.budget.require(8 * (7 * self.n_outputs + 12) * self.job.table.n_rows)
-        return AdditiveClosedForm(self.contribution)
+        return AdditiveClosedForm(self.contribution(None), self.contribution)
 
     def nanoseconds(self, n_predictions: int) -> float:
         return 2 * n_predictions * self.n_outputs
@@ -179,11 +171,8 @@ class LinearEngine(MarginEngine):
         return super().pass_nanoseconds() + len(self._weights) * self.n_outputs
 
     def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
-        real = variants.feature != BASELINE
-        start, end = (
-            self._starts[variants.feature] * real,
-            self._starts[variants.feature + 1] * real,
-        )
+        real, starts = variants.feature != BASELINE, self._starts
+        start, end = starts[variants.feature] * real, starts[variants.feature + 1] * real
         entries = np.stack([np.arange(len(variants)), start, end, sources], axis=1)
         table = self.device.put(entries[np.argsort(sources, kind="stable")], np.int32)
         terms = self.terms._replace(variants=table, rounder=self.rounding)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,11 +26,8 @@ def sum_squared_errors(
     `single` rounds margins to float32. Returns None if the sums do not fit in memory.
     """
     device, xp, width = job.device, job.device.xp, values.shape[1]
-    repeats, bases, n_rows = (
-        np.arange(donors.n_repeats),
-        terms.base.tolist(),
-        rows.stop - rows.start,
-    )
+    repeats, bases = np.arange(donors.n_repeats), terms.base.tolist()
+    n_rows = rows.stop - rows.start
     size = min(max(VALUES_AT_ONCE[device.kind] // (len(repeats) * width), FUSED_ROWS), n_rows)
     most_teams = device.teams(sum_linear_errors, math.ceil(size / FUSED_ROWS))
     in_a_task = (most_teams + 4 * len(bases)) * len(repeats) * width + (len(repeats) + 5) * size
@@ -46,9 +43,8 @@ def sum_squared_errors(
             model = values, terms.weights[output], base, single
             data = targets.truth[output], targets.weights, part.start, table
             device.run(sum_linear_errors, teams, *model, *data, own, sums)
-            losses.append(
-                (own[1] * targets.weights[part] if len(targets.weights) else own[1]).sum()
-            )
+            weights = targets.weights[part] if len(targets.weights) else 1
+            losses.append((own[1] * weights).sum())
             changes.append(sums.sum(axis=0).T)
         return xp.stack(losses), xp.stack(changes, axis=-1)
 
@@ -59,28 +55,18 @@ def sum_squared_errors(
     return to_host(baseline), to_host(changes)
 
 
-class AdditiveClosedForm:
+class AdditiveClosedForm(NamedTuple):
     """With a donor, a row's error is its error without the feature plus the donor's contribution.
     So the mean over donors needs only their moments, or their order."""
 
-    def __init__(self, contribution: Callable[[int | None], Array]) -> None:
-        self._contribution = contribution
-
-    @cached_property
-    def margins(self) -> Array:
-        return self._contribution(None)
-
-    def contributions(self, feature: int) -> Array:
-        return self._contribution(feature)
+    margins: Array
+    contributions: Callable[[int], Array]
 
     def expected(
         self, loss: Loss, targets: Targets, feature: int, donors: Array | None, by_row: bool
     ) -> Expected:
-        xp, n_rows, own = (
-            namespace(self.margins),
-            self.margins.shape[1],
-            self._contribution(feature),
-        )
+        own = self.contributions(feature)
+        xp, n_rows = namespace(own), own.shape[1]
         donors = own if donors is None else donors
         weights = targets.weights[:n_rows] if len(targets.weights) else xp.ones(n_rows)
         errors = self.margins - targets.truth[:, :n_rows]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 from distributed import Future
@@ -145,20 +146,15 @@ class _Run:
         n_features = max(1, min(len(used), most))
         # Dividing the repeats sends no donor twice, so features are divided only if need be.
         n_together = max(min(most // n_features, self._room // FEWEST_ROWS - 1), 1)
-        passes = [
-            (features, repeats)
-            for features in blocks(max(len(used), 1), n_features)
-            for repeats in blocks(n_repeats, n_together)
-        ]
+        by_features = blocks(max(len(used), 1), n_features)
+        passes = list(product(by_features, blocks(n_repeats, n_together)))
         self.progress.start(len(passes) * self.data.n_rows)
         found = np.zeros((len(self.scorers), 1 + len(used) * n_repeats))
         places = 1 + np.arange(len(used) * n_repeats).reshape(len(used), n_repeats)
         for features, repeats in passes:
             totals = self._pass(used[features], np.arange(n_repeats)[repeats])
-            for number, scorer in enumerate(self.scorers):
-                found[number, np.append(0, places[features, repeats])] = totals.scores(
-                    number, scorer
-                )
+            at = np.append(0, places[features, repeats])
+            found[:, at] = [totals.scores(n, scorer) for n, scorer in enumerate(self.scorers)]
         return list(found)
 
     def _most_variants(self, wanted: int) -> int:
@@ -172,7 +168,7 @@ class _Run:
         """Workers take stretches of rows in turn. Then, for a metric that needs all rows, each
         collects the predictions of some variants."""
         parts, submit, workers = self.partitions, self.tasks.submit, self._workers
-        n_rows, options = self.data.n_rows, self.data.options
+        n_rows, options, gpu = self.data.n_rows, self.data.options, self.trial.gpu
         n_steps = math.ceil(n_rows / (self._room // (1 + len(repeats))) / len(workers))
         size = math.ceil(n_rows / (max(n_steps, AHEAD) * len(workers)))
         stretches = blocks(n_rows, max(size, FEWEST_ROWS))
@@ -183,9 +179,7 @@ class _Run:
 
         def start(number: int, rows: slice) -> Future:
             on = workers[number % len(workers)]
-            wanted = WithDonors(
-                rows, repeats, n_rows, options.n_repeats, options.seed, self.trial.gpu
-            )
+            wanted = WithDonors(rows, repeats, n_rows, options.n_repeats, options.seed, gpu)
             given = parts.row_data(rows), parts.template, *parts.send(wanted)
             made = submit(worker.shuffle, self._settings, features, *given, on=on)
             for kept, variants in zip(shares, divided, strict=True):
@@ -213,7 +207,7 @@ class _Run:
 
     def _exact(self) -> Totals:
         """No partition moves: a summary of all rows as donors goes to each."""
-        parts, stretches = self.partitions, self._local_stretches()
+        parts, stretches, used = self.partitions, self._local_stretches(), self.trial.used
         self.progress.start(self.data.n_rows)
         give: Callable[..., Totals]
         if self.trial.has_moments:
@@ -222,13 +216,7 @@ class _Run:
             give, donors = worker.give_values, self._merged_values(stretches)
 
         def start(rows: slice) -> Future:
-            given = (
-                self.trial.used,
-                donors,
-                parts.row_data(rows),
-                parts.template,
-                *parts.local(rows),
-            )
+            given = used, donors, parts.row_data(rows), parts.template, *parts.local(rows)
             return self.tasks.submit(give, self._settings, *given, on=parts.holder(rows.start))
 
         return self._merge(stretches, map(start, stretches))

@@ -71,9 +71,9 @@ def pack(wanted: WithDonors | HostArray, spans: Sequence[slice], *partitions: Bl
     return (join(blocks), to_host(places).astype(np.uint32)) if blocks else None
 
 
-def unpack(template: Block, *parcels: RowBatch) -> Block:
+def unpack(template: Block, *batches: RowBatch) -> Block:
     """The wanted rows, in the order that they were wanted in."""
-    blocks, places = zip(*filter(None, parcels), strict=True)
+    blocks, places = zip(*filter(None, batches), strict=True)
     place = np.concatenate(places)
     order = np.empty(len(place), np.int64)
     order[place] = np.arange(len(place))

@@ -97,11 +97,9 @@ class WorkerContext:
 
     def __init__(self, plugin: CallPlugin, settings: Settings, X: Block, row_data: RowData) -> None:
         spec, worker, self._settings = plugin.spec(), get_worker(), settings
-        n_jobs = spec.options.n_jobs or -1
+        options, n_jobs = spec.options, spec.options.n_jobs or -1
         n_jobs = n_jobs if n_jobs > 0 else max(1, worker.state.nthreads + 1 + n_jobs)
-        options = replace(
-            spec.options, engine=settings.engine, device=settings.device, n_jobs=n_jobs
-        )
+        options = replace(options, engine=settings.engine, device=settings.device, n_jobs=n_jobs)
         self.data = Dataset(options, as_table(X), row_data, spec.names, spec.groups, spec.n_rows)
         self.parsed = plugin.parsed = plugin.parsed or parse_model(spec.model, self.data)
         self.device = device_for(self.parsed, self.data)
@@ -139,6 +137,9 @@ class WorkerContext:
                 + SAY_INDEPENDENT
                 * (not engine.job.batch_size)
             )
+
+    def distinct_values(self) -> dict[int, Distinct]:
+        return every_value(self.build().engine, self.data.n_rows).distinct
 
     def accumulate(self, donors: Donors, features: HostArray) -> Totals:
         engine = self.build().engine
@@ -219,7 +220,7 @@ def score(settings: Settings, template: Block, row_data: RowData, *shares: Total
 def count_values(settings: Settings, template: Block, batch: RowBatch) -> tuple[Block, Histograms]:
     X = unpack(template, batch)
     with _context(settings, X) as context:
-        distinct = every_value(context.build().engine, context.data.n_rows).distinct
+        distinct = context.distinct_values()
         return _examples_only(X, {f: (each.rows, each.counts) for f, each in distinct.items()})
 
 
@@ -230,9 +231,7 @@ def merge_values(
     X = join_like(template, [examples for examples, _ in parts], np.arange(starts[-1]))
     merged: Histograms = {}
     with _context(settings, X) as context:
-        for feature, each in every_value(
-            context.build().engine, context.data.n_rows
-        ).distinct.items():
+        for feature, each in context.distinct_values().items():
             value, counts = to_host(each.positions()), np.zeros(len(each.rows), np.int64)
             for start, (_, histograms) in zip(starts, parts, strict=False):
                 examples, own = histograms[feature]
