@@ -5,6 +5,7 @@ import dataclasses
 import doctest
 import importlib
 import inspect
+import re
 from pathlib import Path
 from typing import get_type_hints
 
@@ -34,6 +35,7 @@ def examples():
                     yield pytest.param(module, text, id=f"{module}.{getattr(node, 'name', '')}")
 
 
+@pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*LeafSpec")
 @pytest.mark.parametrize(("module", "text"), list(examples()))
 def test_documented_examples_run(module, text):
     names = vars(importlib.import_module(module))
@@ -95,3 +97,8 @@ def test_a_fallback_warning_in_training_points_at_the_fit(library, monkeypatch):
         else:
             trainer.LGBMRegressor(n_estimators=2, verbose=-1).fit(X, Y, callbacks=callbacks)
     assert {each.filename for each in caught} == {__file__}
+
+
+def test_the_version_is_the_latest_in_the_changelog():
+    changes = (PACKAGE.parent / "CHANGELOG.md").read_text("utf-8")
+    assert re.search(r"^## ([0-9.]+)$", changes, re.MULTILINE)[1] == gpu_pfi.__version__

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import pickletools
 import warnings
 from pathlib import Path
 
@@ -9,7 +10,13 @@ import numpy as np
 import pytest
 
 import gpu_pfi
+from gpu_pfi import pickling
 from tests.stored.cases import MODELS, RUN, X, Y, train
+
+PUBLIC = {f"gpu_pfi {name}" for name in gpu_pfi.__all__} | {
+    f"gpu_pfi.integrations.{library} ImportanceCallback"
+    for library in ("xgboost", "lightgbm", "lightning")
+}
 
 
 def stored(kind):
@@ -33,6 +40,10 @@ def load(path):
 
 
 def and_pickled_again(value):
+    # In protocol 3 one instruction holds both a module and a name.
+    instructions = pickletools.genops(pickle.dumps(value, 3))
+    named = {name for code, name, _ in instructions if code.name == "GLOBAL"}
+    assert {name for name in named if name.startswith("gpu_pfi")} <= PUBLIC
     return value, pickle.loads(pickle.dumps(value))
 
 
@@ -81,23 +92,26 @@ def test_an_evaluator(path):
 
 @stored("metric")
 def test_a_metric(path):
-    metric, facts = load(path)
+    loaded, facts = load(path)
     model = MODELS[facts["model"]]()
-    found = gpu_pfi.permutation_importance(model, X, facts["y"], metric=metric, **RUN)
-    assert_close(found.importances, facts["importances"])
+    for metric in and_pickled_again(loaded):
+        found = gpu_pfi.permutation_importance(model, X, facts["y"], metric=metric, **RUN)
+        assert_close(found.importances, facts["importances"])
 
 
 @stored("predictor")
 def test_a_predictor(path):
-    predictor, facts = load(path)
-    found = gpu_pfi.permutation_importance(predictor, X, facts["y"], **RUN)
-    assert_close(found.importances, facts["importances"], rounding(path))
+    loaded, facts = load(path)
+    for predictor in and_pickled_again(loaded):
+        found = gpu_pfi.permutation_importance(predictor, X, facts["y"], **RUN)
+        assert_close(found.importances, facts["importances"], rounding(path))
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
 @stored("callback")
 def test_a_callback_has_its_history_and_serves_another_fit(path):
-    callback, facts = load(path)
+    loaded, facts = load(path)
+    _, callback = and_pickled_again(loaded)
     assert list(callback.history) == list(facts["importances"]) == [2, 4]
     for step, expected in facts["importances"].items():
         np.testing.assert_array_equal(callback.history[step].importances, expected)
@@ -106,3 +120,11 @@ def test_a_callback_has_its_history_and_serves_another_fit(path):
     expected = gpu_pfi.permutation_importance(model, X, Y, metric="mse", **RUN)
     assert callback.history[4] is not earlier
     assert_close(callback.history[4].importances, expected.importances, 1e-6)
+
+
+def test_a_pickle_of_a_later_format_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(pickling, "FORMAT", pickling.FORMAT + 1)
+        pickled = pickle.dumps(gpu_pfi.Metric(max, greater_is_better=True))
+    with pytest.raises(ValueError, match=r"pickled in format 3.*Upgrade gpu_pfi"):
+        pickle.loads(pickled)

@@ -10,7 +10,7 @@ What a metric supports follows from the class that it extends:
 | all predictions at once   | `base.WholeScorer`    | no      | no                 | yes  |
 
 The line declares the rest, with the fields of `Definition`. Users find the names in the docstring
-of `Metric` and in docs/metrics.md.
+of `permutation_importance` and in docs/metrics.md.
 """
 
 from dataclasses import replace

@@ -26,18 +26,9 @@ _NEEDS = tuple(output for outputs in METHODS.values() for output in outputs)
 class Metric(Pickled):
     """A metric of your own, to pass as `metric=`.
 
-    A built-in metric needs no `Metric`. Pass its name, which is faster:
-
-    regression
-        "mse", "rmse", "mae", "r2"
-    classification, from probabilities (the first two also from decisions)
-        "auc", "pr_auc", "logloss", "brier"
-    classification, from labels
-        "accuracy", "balanced_accuracy", "mean_per_class_error", "precision", "recall", "f1"
-
-    `metric=` also takes scikit-learn's scorers and their names, and a list or dict of several
-    metrics. A `Metric` is called on the host, once for each shuffle. It has no loss for each row,
-    so it does not serve `confidence`, `per_row` or `n_repeats="exact"`.
+    A built-in metric needs no `Metric`: its name is faster, and `help(permutation_importance)`
+    lists them. A `Metric` is called on the host, once for each shuffle. It has no loss for each
+    row, so it does not serve `confidence`, `per_row` or `n_repeats="exact"`.
 
     Parameters
     ----------

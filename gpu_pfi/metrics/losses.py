@@ -8,6 +8,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.data.targets import Targets
+from gpu_pfi.errors import NotFinite
 from gpu_pfi.metrics.base import Definition, Distances, RowLosses, Slopes, SumScorer, Unsuited
 from gpu_pfi.models import Output
 from gpu_pfi_kernels.sums import CHUNK, TOGETHER, sum_distances
@@ -61,16 +62,30 @@ class LossFunction(MeanLoss):
 
     @abstractmethod
     def losses(self, predictions: Array, truth: Array) -> Array:
-        """Return floats (variants, rows), made with `self.device.xp`. `truth` is (targets, rows).
+        """Return floats of shape (variants, rows), made with `self.device.xp`.
 
-        The kernels drop the sign, so a loss must be measured from its least value, as a deviance
-        is. `predictions` must be left as they are, since other metrics share them.
+        `predictions` is (variants, outputs, rows) and `truth` is (targets, rows), so several
+        targets are averaged here. Other metrics share `predictions`, which must not be changed.
+
+        The kernels drop the sign, so a loss is measured from its least value, as a deviance is. For
+        a prediction outside its domain it is NaN, which ends the run with an error. Targets outside
+        it are refused in `__init__`, with `Unsuited`.
         """
 
     def distances(self, predictions: Array, rows: slice) -> Distances:
         self._check_width(predictions)
         losses = self.losses(predictions, self._truth[:, rows])
+        if losses.ndim != 2:
+            raise ValueError(f"losses must return the shape (variants, rows), not {losses.shape}.")
         return Distances(losses[:, None], self._zeros, squared=False)
+
+    def finish(self, sums: HostArray) -> HostArray:
+        if np.isnan(sums).any():
+            raise NotFinite(
+                f"metric {self.definition.name!r} is NaN, as the model predicts values for which "
+                "it is not defined. Choose another metric."
+            )
+        return super().finish(sums)
 
 
 class SquaredError(MeanLoss):

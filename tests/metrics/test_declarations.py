@@ -126,17 +126,29 @@ def test_a_new_metric_runs_on_dask(quartic, n_repeats):
     _, X, y = regression(n_rows=30)
     model, options = Ridge().fit(X, y), {"metric": "quartic", "n_repeats": n_repeats, "seed": 0}
     # The worker is a thread, so that it sees the new line in the catalogue.
-    with distributed.Client(
-        processes=False, n_workers=1, dashboard_address="127.0.0.1:0", set_as_default=False
-    ) as client:
+    here = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.Client(processes=False, n_workers=1, set_as_default=False, **here) as client:
         parts = da.from_array(X, (12, 2)), da.from_array(y, 12)
         result = permutation_importance(model, *parts, client=client, device="cpu", **options)
     local = gpu_pfi.permutation_importance(model, X, y, device="cpu", **options)
     np.testing.assert_allclose(result.scores, local.scores, rtol=1e-9)
 
 
+@pytest.mark.parametrize(
+    ("losses", "message"),
+    [
+        (lambda self, made, truth: made[:, 0] * np.nan, "metric 'quartic' is NaN"),
+        (lambda self, made, truth: (made - truth) ** 4, r"shape \(variants, rows\)"),
+    ],
+)
+def test_faulty_losses_are_refused(quartic, monkeypatch, losses, message):
+    monkeypatch.setattr(Quartic, "losses", losses)
+    with pytest.raises(ValueError, match=message):
+        quartic[0](device="cpu")
+
+
 def test_help_names_every_built_in_metric():
-    text = inspect.getdoc(gpu_pfi.Metric)
+    text = inspect.getdoc(gpu_pfi.permutation_importance)
     assert not [name for name in catalogue.BY_NAME if f'"{name}"' not in text]
 
 

@@ -1,8 +1,8 @@
 """Fitted models as the flat forms that the fast engines run.
 
 To add a family of models, write one module in this folder and put its name in `_FAMILIES`. The
-module holds a table from `package.Class` to a function that returns a `Forest` or a `Linear`, both
-described in `models/forms.py`::
+module holds a table from each class to a function that returns a `Forest` or a `Linear`, both
+described in `models/forms.py`. A class goes by its top-level package alone, as `sklearn.Ridge`::
 
     def _read(model: Any) -> Linear:
         require_fitted(model, "slopes_")
@@ -25,7 +25,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.data.conversion import Names
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models.forms import Forest, Linear
 from gpu_pfi.models.readers.base import Reader
 from gpu_pfi.models.readers.encoding import Encoding
@@ -64,6 +64,8 @@ def read(
     if not (np.isfinite(terms).all() and np.isfinite(form.base).all()):
         raise Unsupported("the model holds values that are not finite")
     if isinstance(form, Linear):
+        if form.weights.shape[1:] != form.base.shape:
+            raise EngineFailure(f"its weights have shape {terms.shape}, not (columns, outputs)")
         return form
     if _mixes_kinds_of_split(form):
         raise Unsupported("the model splits one column both by category and by threshold")
