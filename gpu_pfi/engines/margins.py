@@ -10,9 +10,8 @@ import numpy as np
 from gpu_pfi.backend.arrays import Array, HostArray, namespace
 from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile
-from gpu_pfi.engines.covering import Mixture
+from gpu_pfi.engines.covering import Examples, Extremes, Mixture
 from gpu_pfi.engines.encoded import Encoded
-from gpu_pfi.engines.examples import Examples, Extremes
 from gpu_pfi.errors import reading_model
 from gpu_pfi.models import Output
 from gpu_pfi.models.forms import Forest, Head, Linear

@@ -13,9 +13,8 @@ from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.backend.devices import Device
 from gpu_pfi.data.dense import joint_codes, value_codes
 from gpu_pfi.engines.base import Job, Tile, distinct_codes
-from gpu_pfi.engines.covering import UNMIXED
+from gpu_pfi.engines.covering import UNMIXED, BinExamples, Examples, joined
 from gpu_pfi.engines.encoded import Encoded
-from gpu_pfi.engines.examples import BinExamples, Examples, joined
 from gpu_pfi.engines.forest import launches
 from gpu_pfi.engines.forest.merging import merge_groups
 from gpu_pfi.engines.forest.packing import Packed, pack

@@ -10,9 +10,8 @@ from gpu_pfi.backend.arrays import Array, HostArray, is_sparse, to_host
 from gpu_pfi.backend.threads import blocks
 from gpu_pfi.data.targets import Loss, Targets
 from gpu_pfi.engines.base import ClosedForm, Job, spread
-from gpu_pfi.engines.covering import UNMIXED
+from gpu_pfi.engines.covering import UNMIXED, Examples
 from gpu_pfi.engines.encoded import Encoded
-from gpu_pfi.engines.examples import Examples
 from gpu_pfi.engines.linear.fused import AdditiveClosedForm, sum_squared_errors
 from gpu_pfi.engines.margins import Fill, MarginEngine
 from gpu_pfi.errors import Unsupported, reading_model

@@ -9,7 +9,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import Array, HostArray, is_sparse, to_host
 from gpu_pfi.data import Table
 from gpu_pfi.engines.base import Job, Tile, spread
-from gpu_pfi.engines.examples import EXTREME, Examples
+from gpu_pfi.engines.covering import EXTREME, Examples
 from gpu_pfi.engines.linear.engine import LinearEngine
 from gpu_pfi.engines.margins import Fill
 from gpu_pfi.errors import reading_model
