@@ -109,14 +109,21 @@ class Recorder(Pickled):
 
     def _labels_of(self, n_classes: int, classes: HostArray | None) -> HostArray:
         """What y calls the classes that a Booster numbers."""
-        labels = self._dataset.labels() if classes is None else classes
-        if len(labels) != n_classes:
+        if classes is None:
+            labels = self._dataset.labels().tolist()
+            if set(labels) <= set(range(n_classes)):
+                return np.arange(n_classes)
             raise ValueError(
-                f"The model has {n_classes} classes, but {'y' if classes is None else 'classes'} "
-                f"holds {len(labels)}: {labels[:10].tolist()}. Pass classes=[...] with the label "
-                "of each of the model's classes, in its order."
+                f"y holds {labels[:10]}, but the model numbers its classes 0 to {n_classes - 1}. "
+                "Encode y as for training, with those numbers, or pass classes=[...] with what y "
+                "calls each of them, in that order."
             )
-        return labels
+        if len(classes) != n_classes:
+            raise ValueError(
+                f"The model has {n_classes} classes, but classes holds {len(classes)}. Pass "
+                "classes=[...] with the label of each of the model's classes, in its order."
+            )
+        return classes
 
 
 def checked_classes(classes: Any) -> HostArray | None:

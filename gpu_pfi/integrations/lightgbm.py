@@ -1,11 +1,14 @@
 """Importance during LightGBM's training."""
 
+import inspect
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 import numpy as np
 import psutil
 
+from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
 from gpu_pfi.models.adapters.boosters import LightGBMBooster
@@ -35,7 +38,8 @@ class ImportanceCallback(Recorder):
     on_result : callable, optional
         Called with `(step, result)` as each result is made, for example to log it.
     classes : sequence, optional
-        The model's classes, in its order. Needed only if y lacks one of them.
+        The labels in y of the model's classes, in its order. By default the `classes_` of the
+        `LGBMClassifier` that is fitted, and under `lightgbm.train` 0, 1, ...
     **options
         Those of `gpu_pfi.permutation_importance`, such as `metric`, `n_repeats` and `n_samples`.
         Every step uses the same shuffles. `memory_limit` is 512 MiB unless given.
@@ -80,12 +84,13 @@ class ImportanceCallback(Recorder):
             if not isinstance(env.model, lightgbm.Booster):
                 raise TypeError("ImportanceCallback follows one model. Use lightgbm.train, not cv.")
             self._begin(env.iteration)
+            self._labels = _wrapper_classes() if self._classes is None else self._classes
             self._computes = _is_first_machine(env.params)
         if self._computes:
             self._reach(env.iteration + 1, env.model)
 
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
-        adapted = LightGBMBooster(model, lambda count: self._labels_of(count, self._classes))
+        adapted = LightGBMBooster(model, lambda count: self._labels_of(count, self._labels))
         try:
             return work(adapted)
         finally:
@@ -93,6 +98,14 @@ class ImportanceCallback(Recorder):
             # depend on it. One more prediction sets it back.
             threads = _parameter(model.params, _THREADS, 0)
             model.predict(np.zeros((1, model.num_feature())), num_threads=threads)
+
+
+def _wrapper_classes() -> HostArray | None:
+    """A callback is given only the Booster, so look among the callers for an `LGBMClassifier`."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") == "lightgbm.sklearn":
+            return getattr(frame.f_locals.get("self"), "_classes", None)
+    return None
 
 
 def _parameter(params: Mapping[str, Any], names: tuple[str, ...], default: Any) -> Any:

@@ -5,9 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any, Unpack
 
-import numpy as np
-
-from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.errors import for_this_caller
 from gpu_pfi.integrations import installed_by
 from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
@@ -36,7 +33,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
     on_result : callable, optional
         Called with `(step, result)` as each result is made, for example to log it.
     classes : sequence, optional
-        The labels in y of classes 0, 1, ... By default those numbers, or else y's sorted values.
+        The labels in y of classes 0, 1, ... Needed unless y holds only those numbers.
     missing : float, optional
         The number that marks a missing value in X, beside NaN. By default the `missing` of the
         estimator or DMatrix that is trained. A DMatrix that was sliced or loaded has forgotten it,
@@ -116,12 +113,5 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
             booster,
             missing=self._marker,
             custom_objective=self._custom_objective,
-            class_labels=self._class_labels,
+            class_labels=lambda count: self._labels_of(count, self._classes),
         )
-
-    def _class_labels(self, n_classes: int) -> HostArray:
-        """XGBoost trains on the numbers 0, 1, ..., so a y that holds only those means them."""
-        labels = set(self._dataset.row_data.labels().tolist())
-        if self._classes is None and labels <= set(range(n_classes)):
-            return np.arange(n_classes)
-        return self._labels_of(n_classes, self._classes)

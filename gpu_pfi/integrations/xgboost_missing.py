@@ -147,8 +147,8 @@ def _refuse_possible_marker(matrix: Any, table: Table) -> None:
                 "ImportanceCallback cannot tell which value marks missing data: column "
                 f"{table.names[at]!r} of X holds {unseen[0]!s}, which the training DMatrix stores "
                 "nowhere, and a DMatrix that was sliced or loaded has forgotten its `missing`. "
-                f"Pass missing={unseen[0]!s} if that is the marker, or missing=numpy.nan if there "
-                "is no other."
+                "Pass the `missing` that the DMatrix was first made with, or missing=numpy.nan if "
+                "it was given none."
             )
 
 

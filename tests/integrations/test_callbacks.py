@@ -151,7 +151,7 @@ def test_xgboost_refuses_a_marker_that_its_dmatrix_forgot(way, marker, share, wr
     gaps, marked = with_gaps(marker, share)
     data = forgetful(xgboost, way, tmp_path, marked[:300], Y[:300], missing=marker)
     rows, y = wrap(marked[300:]), Y[300:]
-    with pytest.raises(ValueError, match=f"Pass missing={float(marker)} if"):
+    with pytest.raises(ValueError, match=f"holds {float(marker)}, .*first made with"):
         xgboost.train({}, data, 3, callbacks=[Callback(rows, y, every=3)])
     callback = Callback(rows, y, every=3, missing=marker, **OPTIONS)
     booster = xgboost.train({}, data, 3, callbacks=[callback])
@@ -319,25 +319,53 @@ def test_lightgbm_classifier_is_scored_in_the_users_labels(labels):
     assert callback.history[4].pos_label == expected.pos_label
 
 
-def test_lightgbm_does_not_guess_which_class_y_lacks():
+def test_lightgbm_classifier_tells_which_class_y_lacks():
     lightgbm, Callback = library("lightgbm")
     model, y = lightgbm.LGBMClassifier(n_estimators=3, verbose=-1), CODES + 1
     some = X[y < 3], y[y < 3]  # 1 and 2 could as well be the last two of 0, 1 and 2
-    with pytest.raises(ValueError, match="Pass classes="):
-        model.fit(X, y, callbacks=[Callback(*some, every=50)])
-    callback = Callback(*some, every=3, classes=[1, 2, 3], **OPTIONS)
+    callback = Callback(*some, every=3, **OPTIONS)
     model.fit(X, y, callbacks=[callback])
     assert_same(callback.history[3], gpu_pfi.permutation_importance(model, *some, **OPTIONS))
 
 
 @pytest.mark.parametrize(
-    ("labels", "classes"), [([0, 1, 2], None), (["a", "b", "c"], None), ([9, 0, 4], [9, 0, 4])]
+    ("labels", "classes"), [([0, 1, 2], None), (list("bca"), list("bca")), ([9, 0, 4], [9, 0, 4])]
 )
 def test_xgboost_classifier_is_scored_in_the_users_labels(labels, classes):
     xgboost, Callback = library("xgboost")
     callback = Callback(X, np.array(labels)[CODES], every=4, classes=classes, **OPTIONS)
     model = xgboost.XGBClassifier(n_estimators=4, callbacks=[callback]).fit(X, CODES)
     assert_same(callback.history[4], gpu_pfi.permutation_importance(model, X, CODES, **OPTIONS))
+
+
+@pytest.mark.parametrize("labels", [["stay", "churn"], [2, 1]])
+def test_the_labels_of_a_booster_are_not_guessed(name, labels):
+    module, Callback = library(name)
+    codes = (Y > 0).astype(int)
+
+    def fit(y, **options):
+        callbacks = [Callback(X, y, every=2, **options, **OPTIONS)]
+        if name == "xgboost":
+            model = module.XGBClassifier(n_estimators=2, callbacks=callbacks).fit(X, codes)
+        else:
+            params = {"objective": "binary", "verbose": -1}
+            model = module.train(params, module.Dataset(X, codes), 2, callbacks=callbacks)
+        expected = gpu_pfi.permutation_importance(model, X, codes, **OPTIONS)
+        assert_same(callbacks[0].history[2], expected)
+
+    with pytest.raises(ValueError, match=r"Encode y as for training.*classes="):
+        fit(np.array(labels)[codes])
+    with pytest.raises(ValueError, match="has 2 classes, but classes holds 3"):
+        fit(codes, classes=[0, 1, 2])
+    fit(np.array(labels)[codes], classes=labels)
+    fit(codes)
+
+
+def test_lightgbm_classifier_refuses_labels_that_it_was_not_fitted_on():
+    lightgbm, Callback = library("lightgbm")
+    codes, model = (Y > 0).astype(int), lightgbm.LGBMClassifier(n_estimators=2, verbose=-1)
+    with pytest.raises(ValueError, match="Encode y as it was for fitting"):
+        model.fit(X, codes, callbacks=[Callback(X, 2 - codes, every=2)])
 
 
 def test_early_stopping_is_unchanged_and_its_last_round_is_seen(name):
