@@ -4,6 +4,7 @@ The objectives listed are those known to be. One that a library adds later is no
 """
 
 import json
+import math
 import re
 from typing import Any
 
@@ -87,20 +88,43 @@ def _xgboost_reason(model: Any) -> str | None:
     wrapped = is_instance(model, "xgboost", "XGBModel")
     if wrapped and callable(model.objective):
         return CUSTOM_OBJECTIVE
-    settings = xgboost_settings(model.get_booster() if wrapped else model)
+    booster = model.get_booster() if wrapped else model
+    settings = xgboost_settings(booster)
     objective, sizes = settings["objective"], settings["learner_model_param"]
     for name in "quantile", "expectile":
         levels = objective.get(f"{name}_loss_param", {}).get(f"{name}_alpha", "")
         if "," in levels:
             return f"it predicts several {name}s of y"
-    # A Booster records a custom objective as the default one. The only trace is that the intercept
+    # A Booster records a custom objective as the default one. One trace is that the intercept
     # was to be estimated and kept its starting value. A wrapper has one only if set or loaded.
     intercepts = {float(each) for each in sizes["base_score"].strip("[]").split(",")}
-    unestimated = sizes.get("boost_from_average") == "1" and intercepts == {0.5}
+    given = sizes.get("boost_from_average") != "1"
     forgets = not wrapped or model.base_score is not None
-    if objective["name"] == "reg:squarederror" and unestimated and forgets:
-        return "its intercept is XGBoost's initial 0.5, which is the sign of a custom objective"
+    if objective["name"] == "reg:squarederror" and forgets:
+        if not given and intercepts == {0.5}:
+            return (
+                "its intercept is XGBoost's initial 0.5, which is the sign of a custom objective "
+                "unless the mean of y was exactly that"
+            )
+        if given and _hessian_changes(booster, settings["gradient_booster"]):
+            return "its hessians change between rounds, which is the sign of a custom objective"
     return _objective_reason(objective["name"], _XGBOOST)
+
+
+def _hessian_changes(booster: Any, settings: dict[str, Any]) -> bool:
+    """Under the squared error, the hessian at each tree's root is the weight of its rows.
+
+    That is the same in each round unless rows are sampled, and without weights it is whole.
+    """
+    trees = settings.get("gbtree", settings).get("tree_train_param")
+    n_rounds = booster.num_boosted_rounds()
+    if trees is None or n_rounds < 2 or float(trees["subsample"]) < 1:
+        return False
+    ends = (booster[at : at + 1].save_raw("json").decode() for at in (0, n_rounds - 1))
+    found = (re.search(r'"sum_hessian":\[([^,\]]+)', text) for text in ends)
+    roots = [float(each[1]) for each in found if each]
+    changes = any(not math.isclose(root, roots[0], rel_tol=1e-4) for root in roots)
+    return changes and not all(root.is_integer() for root in roots)
 
 
 def _catboost_reason(model: Any) -> str | None:
