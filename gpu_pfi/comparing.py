@@ -9,11 +9,11 @@ from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.data import Table, as_table, as_vector, check_same_order
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.features import Columns
-from gpu_pfi.data.targets import Unscorable, check_labels
+from gpu_pfi.data.targets import Unscorable
 from gpu_pfi.evaluator import by_metric, evaluator_of, prepare
 from gpu_pfi.execution.setup import metrics_of, parse_model
 from gpu_pfi.metrics.catalogue import BY_NAME
-from gpu_pfi.metrics.selection import automatic, is_several
+from gpu_pfi.metrics.selection import automatic, check_classes, is_several
 from gpu_pfi.models import Model
 from gpu_pfi.options import OptionKeywords
 from gpu_pfi.results import Comparison, Result
@@ -127,8 +127,8 @@ def compare_subgroups(
     check_same_order(X, by, "by")
     data = prepare(X, y, options)
     members, parsed = _members(by, as_table(X)), parse_model(model, data)
-    if parsed.model.classes is not None:  # A wrong encoding is no fault of some subgroups.
-        check_labels(data.labels(), parsed.model.classes)
+    # A wrong encoding is no fault of some subgroups.
+    check_classes(metrics_of(data).values(), parsed.model, data.row_data)
     results, skipped = {}, {}
     for label, rows in members.items():
         try:

@@ -8,6 +8,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.backend.devices import Device
 from gpu_pfi.data import Swap
+from gpu_pfi.data.targets import check_labels
 from gpu_pfi.evaluator import OneMetric, SeveralMetrics, evaluator_of, prepare
 from gpu_pfi.execution.setup import parse_model, table_for
 from gpu_pfi.models import Output
@@ -185,6 +186,8 @@ def plot_permuted(
             "gpu_pfi.Predictor(model, output='value', forward=...), where forward(model, X) "
             "estimates y."
         )
+    if adapted.classes is not None:
+        check_labels(data.labels(), adapted.classes)
     targets = data.targets(adapted.classes, Device())
     output: Output = "probability" if targets.classes else "value"
     if targets.n_targets > 1 or output not in adapted.outputs:

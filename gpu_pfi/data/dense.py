@@ -38,7 +38,9 @@ _EXACT_CELLS = frozenset({str, bytes, int, bool, datetime.date, np.str_, np.int6
 
 def dense_table(X: Any) -> Table:
     if isinstance(X, np.ma.MaskedArray):
-        raise TypeError("X is a masked array, whose mask models ignore. Pass X.filled(numpy.nan).")
+        raise TypeError(
+            "X is a masked array, whose mask models ignore. Pass X.astype(float).filled(numpy.nan)."
+        )
     if isinstance(X, np.matrix):
         raise TypeError("X is a numpy.matrix. Pass numpy.asarray(X).")
     is_tensor = is_instance(X, "torch", "Tensor")

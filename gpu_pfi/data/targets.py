@@ -32,15 +32,17 @@ def check_labels(labels: HostArray, classes: HostArray) -> None:
     unknown = [label for label in labels.tolist() if label not in known]
     if not unknown:
         return
-    detector = (
-        " An outlier detector's are -1 for an outlier and 1 for the rest, so pass "
-        "numpy.where(is_outlier, -1, 1) for one."
-    )
+    hint = ""
+    if known == {-1, 1}:
+        hint = (
+            " An outlier detector's are -1 for an outlier and 1 for the rest, so pass "
+            "numpy.where(is_outlier, -1, 1) for one."
+        )
+    elif known == {0, 1} and unknown == [-1]:
+        hint = " A Booster that was trained on -1 and 1 calls them 0 and 1, so pass y > 0 for one."
     raise Unscorable(
         f"y holds {unknown[:5]}, but the model's classes are {classes.tolist()[:10]}. Encode y as "
-        "it was for fitting. If those labels really are new classes, drop their rows."
-        + detector
-        * (known == {-1, 1})
+        f"it was for fitting.{hint} If those labels really are new classes, drop their rows."
     )
 
 
@@ -156,8 +158,6 @@ class Targets:
 
         self.classes: list[Hashable] = [] if classes is None else classes.tolist()
         """The model's classes; empty for regression."""
-        if classes is not None:
-            check_labels(row_data.labels(), classes)
 
     @cached_property
     def truth(self) -> Array:

@@ -1,6 +1,7 @@
 """`n_repeats="exact"`: which donors give each row's loss, averaged over all rows."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from gpu_pfi.engines.base import Engine
 from gpu_pfi.metrics.base import Scorer
@@ -9,7 +10,10 @@ from gpu_pfi.shuffles.donors import Donors, EveryRow, EveryShift, EveryValue
 FEW_VALUES = 64
 """A feature with no more takes about as long as ordinary repeats, so it is never refused."""
 
-SAY_INDEPENDENT = "If each row is predicted independently, say so by passing batch_size."
+SAY_INDEPENDENT = (
+    "If each row is predicted independently, say so by passing batch_size, which serves features "
+    "with few distinct values."
+)
 
 
 def has_closed_form(engine: Engine, scorers: Sequence[Scorer]) -> bool:
@@ -23,7 +27,10 @@ def exact_donors(engine: Engine, scorers: Sequence[Scorer], n_rows: int) -> Dono
         return every_value(engine, n_rows)
     pairs = len(engine.used) * n_rows**2
     if pairs > engine.most_pairs:
-        faster = "" if engine.job.batch_size else f" {SAY_INDEPENDENT}"
+        faster = ""
+        with suppress(ValueError):  # With many distinct values, batch_size would not help.
+            every_value(engine, n_rows)
+            faster = "" if engine.job.batch_size else f" {SAY_INDEPENDENT}"
         raise ValueError(
             f'n_repeats="exact" would take {pairs:,} predictions, where {engine.most_pairs:,} is '
             "the most: a model that may look at other rows or the index gets one whole shuffle for "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpu_pfi.data.targets import Targets
+from gpu_pfi.data.targets import RowData, Targets, check_labels
 from gpu_pfi.metrics import custom, sklearn_scorers
 from gpu_pfi.metrics.base import Definition, RowLosses, Scorer, SumScorer, Unsuited
 from gpu_pfi.metrics.catalogue import BY_NAME
@@ -51,7 +51,8 @@ def _define(metric: Any, pos_label: Hashable) -> Definition | None:
         return custom.define_caller(metric, custom.name_of(metric))
     raise TypeError(
         f"metric={metric!r} is not a name, a Metric or a scorer of (model, X, y). For a function "
-        "of (y_true, y_pred), pass gpu_pfi.Metric(function, greater_is_better=...)."
+        "of (y_true, y_pred), pass gpu_pfi.Metric(function, greater_is_better=...), with "
+        'needs="probability" if it takes probabilities or scores, as log_loss and roc_auc_score do.'
     )
 
 
@@ -72,10 +73,17 @@ def needs_of(definitions: Collection[Definition | None]) -> list[Output] | None:
     return needs if all(definitions) else None
 
 
+def check_classes(definitions: Collection[Definition | None], model: Model, rows: RowData) -> None:
+    """Refuse labels that the model lacks, unless only scorers of (model, X, y) will read y."""
+    if model.classes is not None and needs_of(definitions) != []:
+        check_labels(rows.labels(), model.classes)
+
+
 def bind_all(
     definitions: Collection[Definition | None], model: Model, targets: Targets, pos_label: Hashable
 ) -> list[Scorer]:
     """A scorer for each definition. None stands for "auto"."""
+    check_classes(definitions, model, targets.row_data)
     if pos_label is not None and not targets.classes:
         raise ValueError("pos_label is for classifiers, and this is not one. Leave it out.")
     if pos_label is not None and pos_label not in targets.classes:

@@ -98,7 +98,7 @@ def test_a_label_that_the_model_lacks_is_refused_until_its_rows_are_dropped(devi
     model, X, y = classification(3)
     y[:7] = "oak"
     own = gpu_pfi.Metric(metrics.cohen_kappa_score, greater_is_better=True)
-    for metric in *CLASSIFICATION, "auto", "f1_weighted", own, lambda model, X, y: 0.0:
+    for metric in *CLASSIFICATION, "auto", "f1_weighted", own:
         with pytest.raises(ValueError, match=r"y holds \['oak'\].*drop their rows"):
             run(model, X, y, device, metric=metric)
     check_metrics(model, X[7:], y[7:], CLASSIFICATION, device, weighted=False)

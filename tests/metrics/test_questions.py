@@ -432,7 +432,7 @@ def test_every_entry_point_refuses_labels_that_the_model_lacks(metric, y):
 def test_a_function_whose_labels_y_lacks_is_refused():
     predict = LogisticRegression().fit(X, TWO).predict
     with pytest.raises(ValueError, match=r"predicted 0, which is not one of the classes \[1, 2\]"):
-        gpu_pfi.compare_subgroups(predict, X, TWO + 1, X[:, 2] > 0, metric="accuracy")
+        gpu_pfi.compare_subgroups(lambda X: predict(X), X, TWO + 1, X[:, 2] > 0, metric="accuracy")
     with pytest.raises(ValueError, match=r"y holds \[2\]"):
         run(gpu_pfi.Predictor(predict, output="label", classes=[0, 1]), TWO + 1)
 

@@ -249,9 +249,11 @@ def test_logits_serve_probabilities_and_labels(width):
 @pytest.mark.parametrize(
     ("y", "width", "classes"),
     [
-        ([1, 2], 3, [0, 1, 2]),
+        ([0, 2], 3, [0, 1, 2]),
+        ([1, 2], 3, None),
         ([1, 2], 1, [1, 2]),
-        ([1.0], 2, [0, 1]),
+        ([0.0], 2, [0, 1]),
+        ([1.0], 2, None),
         ([True], 1, [False, True]),
         (["b", "a", "c"], 3, ["a", "b", "c"]),
         (["a", "b"], 3, None),

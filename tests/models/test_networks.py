@@ -573,3 +573,64 @@ def test_each_way_out_of_soft_labels_works():
     metric = gpu_pfi.Metric(loss, greater_is_better=False)
     result = run(Predictor(network, output="value"), y=y, metric=metric)
     assert result.baseline == pytest.approx(loss(y, logits[:, 0]))
+
+
+class Prepared(nn.Module):
+    def __init__(self, prepare):
+        super().__init__()
+        self.prepare, self.layer = prepare, nn.Linear(3, 1)
+
+    def forward(self, X):
+        return self.layer(self.prepare(X).to(self.layer.weight.dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start", "span"),
+    [(torch.float32, 1.7e9, 100), (torch.float32, 1e6, 0.5), (torch.float16, 40.0, 0.1)],
+)
+def test_a_cast_that_blurs_a_column_is_refused(dtype, start, span):
+    data = X.astype(float)
+    data[:, 1] = start + np.random.default_rng(1).uniform(0, span, N_ROWS)
+    data[0, 0] = np.nan
+    starts, spans = torch.tensor([[0, start, 0], [1, span, 1]], dtype=torch.float64)
+    module = Prepared(lambda X: (X.nan_to_num() - starts) / spans).to(dtype)
+    with pytest.raises(ValueError, match="column 1 by up to") as error:
+        run(module, data)
+    rounded, exact = advice(error, module)
+    assert_scores(run(rounded, data), lambda X: module(torch.tensor(X).to(dtype)), data)
+    assert_scores(run(exact, data), lambda X: module(torch.tensor(X)), data)
+
+
+def test_a_nearly_constant_column_may_be_rounded():
+    data, module = X.astype(float), nn.Linear(3, 1)
+    data[:, 2] = np.resize([0.3, 0.1 + 0.2], N_ROWS)
+    assert_scores(run(module, data), lambda X: module(torch.tensor(X).float()), data)
+
+
+def test_a_module_that_treats_uint8_apart_is_not_given_floats_unasked():
+    pixels = np.random.default_rng(1).integers(256, size=X.shape, dtype=np.uint8)
+    module = Prepared(lambda X: X / 255 if X.dtype == torch.uint8 else X)
+    with pytest.raises(ValueError, match=r"the same with torch\.uint8"):
+        run(module, torch.tensor(pixels))
+    told = Predictor(module, forward=lambda model, X: model(X.to(torch.uint8)))
+    for model in told, Prepared(lambda X: X / 255):
+        predict = module if model is told else model
+        result = run(model, torch.tensor(pixels))
+        assert_scores(result, lambda X, predict=predict: predict(torch.tensor(X)), pixels)
+
+
+def test_a_module_with_a_predict_method_must_say_which_is_meant():
+    class Rescaled(nn.Linear):
+        def predict(self, X):
+            return 100 + 50 * self(X)
+
+    module = Rescaled(3, 1)
+    with pytest.raises(ValueError, match="also has a predict method") as error:
+        run(module)
+    by_predict, by_forward = advice(error, module)
+    for model in by_predict, module.predict:
+        assert_scores(run(model), lambda X: module.predict(torch.tensor(X)))
+    assert_scores(run(by_forward), lambda X: module(torch.tensor(X)))
+    layers = nn.Sequential()
+    layers.add_module("predict", nn.Linear(3, 1))
+    assert_scores(run(layers), lambda X: layers(torch.tensor(X)))

@@ -124,7 +124,7 @@ class Estimator(task.InferringModel):
             X = X.view()  # CatBoost would leave a column-major array read-only.
         config = self._config  # A worker process may not have imported scikit-learn yet.
         with import_module("sklearn").config_context(**config) if config else nullcontext():
-            return as_columns(self._call(X, output), n_rows)
+            return as_columns(self._call(X, output), n_rows, f"model.{METHODS[output]}(X)")
 
     def _output(self, X: Any, output: Output) -> Array:
         columns = self._columns(X, output)

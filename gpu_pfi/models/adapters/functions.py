@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_host
 from gpu_pfi.data.conversion import as_array, count_rows
-from gpu_pfi.models.adapters import task
+from gpu_pfi.models.adapters import task, traits
 from gpu_pfi.models.adapters.outputs import (
     as_columns,
     as_decision,
@@ -55,13 +55,14 @@ class Predictor(Pickled):
         Probabilities and logits have a column for each class or, with two classes, a lone one for
         the second. With `forward` it may be left out where the metric takes values or labels.
     classes : sequence, optional
-        The classes, in the order of the columns. By default they are 0 to k - 1 if y holds only
-        such numbers, and else the sorted values of y, of which there must be k.
+        The classes, in the order of the columns. For an estimator's own method they are by default
+        its `classes_`. Otherwise they are 0 to k - 1 if y holds 0 and only such numbers, and else
+        the sorted values of y, of which there must be k.
     forward : callable, optional
         `forward(model, X)` calls the model and returns its predictions. A torch module is in eval
         mode, without gradients, and X is a tensor on its device and dtype. Where X holds text, or
-        whole numbers that this dtype would change, a frame comes as it is and an array of numbers
-        as a tensor of its own dtype. Any other model gets X as it is.
+        this dtype would change a whole number or blur a column, a frame comes as it is and an array
+        of numbers as a tensor of its own dtype. Any other model gets X as it is.
 
     Examples
     --------
@@ -153,6 +154,7 @@ class Function(task.InferringModel):
         self._function = function
         has_forward = isinstance(original, Predictor) and original.forward is not None
         self._in_messages = "model, forward=forward" if has_forward else "model"
+        self._how_called = "forward(model, X)" if has_forward else "model(X)"
         self._checked_on_gpu = False
         self._declare(returns)
 
@@ -163,6 +165,9 @@ class Function(task.InferringModel):
         else:
             self.task = "regression" if returns == "value" else "classification"
             self.outputs = _OUTPUTS_OF[returns]
+
+    def _declared_classes(self) -> HostArray | None:
+        return traits.classes_behind(self._function)
 
     def _describe_scores(self, X: Any) -> tuple[int, str, str]:
         return self._columns(X).shape[1], self._in_messages, str(self._returns)
@@ -203,4 +208,4 @@ class Function(task.InferringModel):
     def _columns(self, X: Any) -> Array:
         n_rows = count_rows(X)
         with self.predicting():
-            return as_columns(self._call(X), n_rows)
+            return as_columns(self._call(X), n_rows, self._how_called)

@@ -3,11 +3,11 @@
 import copy
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 from gpu_pfi.backend.arrays import Array, HostArray, is_instance, namespace
 from gpu_pfi.data.conversion import count_rows, is_frame, is_on_gpu
@@ -23,7 +23,7 @@ from gpu_pfi.models.adapters.tensors import (
     row_blocks,
     survey,
 )
-from gpu_pfi.models.base import Model
+from gpu_pfi.models.base import Model, Output
 from gpu_pfi.models.torch_modules import fixed_input_shape
 
 # A sparse matrix is made dense this many values at a time, which is 64 MiB of float32.
@@ -69,6 +69,17 @@ class Network(Function):
             self.gpu = "able" if on_cuda else "never"
             self.gpu_index = self._device.index if on_cuda else None
 
+    def _undeclared_output(self, needs: Collection[Output] | None) -> Literal["value", "label"]:
+        predict = getattr(self.original, "predict", None)
+        if callable(predict) and not is_instance(predict, "torch.nn", "Module"):  # Not a layer.
+            passing = "gpu_pfi.Predictor(model, forward=lambda model, X: model"
+            raise ValueError(
+                "model is a torch module that also has a predict method, which may give other "
+                f"values. To score that, pass {passing}.predict(X)). To score the module's own "
+                f"output, pass {passing}(X))."
+            )
+        return super()._undeclared_output(needs)
+
     def for_data(self, rows: Callable[[], Any]) -> Model:
         prepared = copy.copy(self)
         prepared._survey = None
@@ -99,7 +110,8 @@ class Network(Function):
         if own.is_floating_point:
             return [self._dtype]
         # A module may index with its input without holding an Embedding, as `one_hot` does.
-        return [torch.int64, self._dtype] if self._embeds else [self._dtype, torch.int64]
+        dtypes = [torch.int64, self._dtype] if self._embeds else [self._dtype, torch.int64]
+        return [*dtypes, own] if own == torch.uint8 else dtypes
 
     @contextmanager
     def predicting(self) -> Iterator[None]:
@@ -136,17 +148,19 @@ class Network(Function):
 
     def _try_dtypes(self, X: Any, tensor: Any) -> Array:
         """Only calling a module shows what it takes. Beside an embedding, integers may be indices
-        or counts, so there both dtypes are tried and must not give two answers."""
-        answers, errors = {}, []
+        or counts, and a module may scale uint8 pixels but not floats. So there each dtype is
+        tried, and they must not give two answers."""
+        answers: dict[Any, Array] = {}
+        errors = []
         for dtype in self._dtypes:
+            if answers and not self._embeds and dtype != sys.modules["torch"].uint8:
+                continue
             try:
                 answers[dtype] = self._run(X, tensor.clone(), dtype).copy()
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 errors.append(error)
-            if answers and not self._embeds:
-                break
         if not answers:
             raise next((each for each in errors if not isinstance(each, RuntimeError)), errors[0])
         (best, answer), *others = answers.items()
@@ -189,7 +203,7 @@ class Network(Function):
         returned = self._function(given)
         if is_instance(returned, "torch", "Tensor") and not is_on_gpu(X):
             returned = returned.cpu()
-        return as_columns(returned, count_rows(given))
+        return as_columns(returned, count_rows(given), self._how_called)
 
 
 def _lossy_cast(X: Any, loss: str, own: Any, wanted: Any, gpu_index: int | None) -> ValueError:
@@ -201,8 +215,8 @@ def _lossy_cast(X: Any, loss: str, own: Any, wanted: Any, gpu_index: int | None)
     passing = "gpu_pfi.Predictor(model, forward=lambda model, X: model"
     return ValueError(
         f"X cannot be cast for the model: {loss}. If such numbers are measurements that the model "
-        f"gets rounded, pass {passing}({exact}.to({wanted}))). If they are IDs that it needs "
-        f"exactly, pass {passing}({exact}))."
+        f"gets rounded, pass {passing}({exact}.to({wanted}))). If it needs them exactly, as with "
+        f"IDs, pass {passing}({exact}))."
     )
 
 

@@ -21,13 +21,13 @@ _RANGE_SLACK = 1e-6  # Rounding in float32 can take a probability this far past 
 _SUM_SLACK = 0.01  # Probabilities in bfloat16 are this coarse.
 
 
-def as_columns(returned: Any, n_rows: int) -> Array:
-    """What a model returned for `n_rows` rows, as an array of shape (n_rows, k)."""
+def as_columns(returned: Any, n_rows: int, call: str) -> Array:
+    """What the code `call` returned for `n_rows` rows, as an array of shape (n_rows, k)."""
     wanted = f"one prediction for each row, of shape ({n_rows},) or ({n_rows}, k)"
     if returned is None or isinstance(returned, dict | tuple):
         raise TypeError(
             f"The model returned {'None' if returned is None else f'a {type(returned).__name__}'}, "
-            f"not an array with {wanted}. {_forward_remedy(returned)}"
+            f"not an array with {wanted}. {_forward_remedy(returned, call)}"
         )
     array = as_array(returned)
     if on_gpu(array):  # The model may live on another GPU.
@@ -37,15 +37,15 @@ def as_columns(returned: Any, n_rows: int) -> Array:
     if array.ndim == 0 or len(array) != n_rows or sum(size != 1 for size in array.shape[1:]) > 1:
         raise ValueError(
             f"The model returned shape {array.shape} for {n_rows} rows. It must return {wanted}. "
-            f"{_forward_remedy(returned)}"
+            f"{_forward_remedy(returned, call)}"
         )
     return array.reshape(n_rows, -1)
 
 
-def _forward_remedy(returned: Any) -> str:
+def _forward_remedy(returned: Any, call: str) -> str:
     example = "..."
     if isinstance(returned, tuple | dict) and returned:
-        example = f"model(X)[{next(iter(returned)) if isinstance(returned, dict) else 0!r}]"
+        example = f"{call}[{next(iter(returned)) if isinstance(returned, dict) else 0!r}]"
     return (
         "Say how to get the predictions, as in "
         f"gpu_pfi.Predictor(model, forward=lambda model, X: {example})."

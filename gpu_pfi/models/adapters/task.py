@@ -19,15 +19,21 @@ class InferringModel(Model):
     _in_messages: str
     """How an error's advice writes the first argument of `Predictor` for this model."""
 
+    def _declared_classes(self) -> HostArray | None:
+        """The classes, if something other than y tells them."""
+        return None
+
     def infer_task(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Self:
         if self.task == "regression" or self.classes is not None:
             return self
-        if self.task is None and needs is not None and not needs:
+        if needs is not None and not needs:
             return self  # Every metric calls the model itself.
         inferred = copy.copy(self)
         if self.task is None:
             inferred._declare(self._undeclared_output(needs))
-        if inferred.outputs == {"label"}:
+        if inferred.task == "classification" and (own := self._declared_classes()) is not None:
+            inferred.classes = own
+        elif inferred.outputs == {"label"}:
             inferred.classes = to_host(labels())
         elif inferred.task == "classification":
             # The model may write to its input.
@@ -69,9 +75,9 @@ def _output_for(needs: Collection[Output] | None, function: str) -> Literal["val
 
 def undeclared_label_remedy(function: str) -> str:
     return (
-        f"If it returns scores, pass gpu_pfi.Predictor({function}, output='probability') or "
-        f"output='logit'; if y lacks a class, gpu_pfi.Predictor({function}, output='label', "
-        "classes=[...])."
+        "Encode y as it was for fitting. If it is, and lacks a class, pass "
+        f"gpu_pfi.Predictor({function}, output='label', classes=[...]). If the model returns "
+        f"scores, pass gpu_pfi.Predictor({function}, output='probability') or output='logit'."
     )
 
 
@@ -80,13 +86,15 @@ def _infer_classes(labels: HostArray, width: int, function: str, output: str) ->
     n_classes = max(width, 2)
     if labels.dtype == bool and n_classes == 2:
         return np.array([False, True])
-    if set(labels.tolist()) <= set(range(n_classes)):
+    # Without a 0, the classes could as well be numbered from 1.
+    if {0} <= set(labels.tolist()) <= set(range(n_classes)):
         return np.arange(n_classes)
     if fractions := [label for label in labels.tolist() if _is_fraction(label)]:
         raise ValueError(
             f"y holds {listing(fractions)}, which may be smoothed or soft labels and so are not "
-            "taken as classes. Pass the classes themselves, such as y > 0.5 or y.argmax(1). To "
-            f"score against y as it is, pass gpu_pfi.Predictor({function}, output='value') and "
+            "taken as classes. Pass the classes themselves, one for each row: y.argmax(1) if y "
+            "has a column for each class, or y > 0.5 if it has only one. To score against y as it "
+            f"is, pass gpu_pfi.Predictor({function}, output='value') and "
             "metric=gpu_pfi.Metric(loss, greater_is_better=False). If these numbers do name the "
             f"classes, pass gpu_pfi.Predictor({function}, output={output!r}, classes=[...])."
         )

@@ -1,4 +1,4 @@
-"""Rows of any container as a torch tensor, and the whole numbers that a cast would change."""
+"""Rows of any container as a torch tensor, and what a cast would change in them."""
 
 import math
 import sys
@@ -31,6 +31,10 @@ from gpu_pfi.data.conversion import (
 )
 
 _BLOCK_VALUES = 1 << 20  # A survey's temporary arrays then take a few tens of MiB.
+
+# The share of a column's range by which a cast may move a value. Even bfloat16, the coarsest
+# dtype, stays five times below it on a standardised column.
+_MOST_ROUNDING = 0.01
 
 
 class NoTensor(ValueError):
@@ -143,10 +147,36 @@ def survey(X: Any, dtype: Any) -> Survey:
         return Survey(None, str(reason), numbers=not isinstance(reason, NotNumbers))
     # A column of integers comes as floats in the blocks in which it has missing values.
     widest = max(own, key=lambda each: (each.is_floating_point, each.itemsize))
-    if fit:
-        return Survey(widest)
-    tensors = map(as_tensor, row_blocks(X, _BLOCK_VALUES))
-    return Survey(widest, *_changed_whole_number(tensors, dtype, column_names(X)))
+    loss, measured = None, frozenset[int]()
+    if not fit:
+        tensors = map(as_tensor, row_blocks(X, _BLOCK_VALUES))
+        loss, measured = _changed_whole_number(tensors, dtype, column_names(X))
+    if not loss and dtype not in (None, widest) and widest.is_floating_point:
+        floats = (as_tensor(block).to(widest) for block in row_blocks(X, _BLOCK_VALUES))
+        loss = _blurred_column(floats, dtype, column_names(X))
+    return Survey(widest, loss, measured)
+
+
+def _blurred_column(tensors: Iterable[Any], dtype: Any, names: Names) -> str | None:
+    """Describe a column whose rounding is large beside its range, as that of timestamps may be."""
+    torch, most = sys.modules["torch"], None
+    for tensor in tensors:
+        values = tensor.reshape(-1, tensor.shape[-1])
+        each = values, -values, (values.to(dtype).to(values.dtype) - values).abs()
+        finite = values.isfinite()
+        found = torch.stack([one.where(finite, -math.inf).amax(dim=0) for one in each])
+        most = found if most is None else most.maximum(found)
+    assert most is not None
+    highest, minus_lowest, error = most
+    spread = highest + minus_lowest
+    # A column that is constant but for the last bits of its own dtype has nothing to lose.
+    varies = spread > 16 * torch.finfo(most.dtype).eps * highest.abs()
+    for column in (varies & (error > _MOST_ROUNDING * spread)).nonzero()[:, 0].tolist():
+        return (
+            f"{dtype} would change its column {names[column] if names else column!r} by up to "
+            f"{float(error[column]):.3g}, and the column spans only {float(spread[column]):.3g}"
+        )
+    return None
 
 
 def loss_in_cast(tensor: Any, dtype: Any, measured: frozenset[int]) -> str | None:

@@ -5,7 +5,8 @@ import re
 import sys
 from typing import Any, Literal
 
-from gpu_pfi.backend.arrays import is_instance
+from gpu_pfi.backend.arrays import HostArray, is_instance, to_host
+from gpu_pfi.data.conversion import as_array
 from gpu_pfi.models.recognition import library_of, parts_of
 
 
@@ -61,6 +62,18 @@ def is_multilabel(part: Any) -> bool:
     if is_instance(part, "xgboost", "XGBClassifier") and part.__sklearn_is_fitted__():
         return int(xgboost_settings(part.get_booster())["learner_model_param"]["num_target"]) > 1
     return str(getattr(part, "y_type_", "")).startswith("multilabel")
+
+
+def classes_behind(method: Any) -> HostArray | None:
+    """The classes of the estimator whose predicting method this is, if it has one set of them."""
+    names = "predict", "predict_proba", "predict_log_proba", "decision_function"
+    if getattr(method, "__name__", None) not in names:
+        return None
+    owner = getattr(method, "__self__", None)
+    classes = getattr(owner, "classes_", None)
+    if classes is None or len(classes) < 2 or getattr(classes[0], "shape", None):
+        return None
+    return None if any(map(is_multilabel, parts_of(owner))) else to_host(as_array(classes))
 
 
 def xgboost_settings(booster: Any) -> dict[str, Any]:
