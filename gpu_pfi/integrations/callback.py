@@ -124,12 +124,3 @@ class Recorder(Pickled):
                 "classes=[...] with the label of each of the model's classes, in its order."
             )
         return classes
-
-
-def checked_classes(classes: Any) -> HostArray | None:
-    if classes is None:
-        return None
-    labels = np.asarray(classes, dtype=object)
-    distinct = labels.ndim == 1 and len(set(labels.tolist())) == len(labels) >= 2
-    require(distinct, "classes", classes, "a sequence of two or more distinct labels, or None")
-    return labels

@@ -10,8 +10,9 @@ import psutil
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.integrations import installed_by
-from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
+from gpu_pfi.integrations.callback import OnResult, Recorder
 from gpu_pfi.models.adapters.boosters import LightGBMBooster
+from gpu_pfi.models.adapters.functions import checked_classes
 from gpu_pfi.options import OptionKeywords
 
 with installed_by("lightgbm"):

@@ -7,8 +7,9 @@ from typing import Any, Unpack
 
 from gpu_pfi.errors import for_this_caller
 from gpu_pfi.integrations import installed_by
-from gpu_pfi.integrations.callback import OnResult, Recorder, checked_classes
+from gpu_pfi.integrations.callback import OnResult, Recorder
 from gpu_pfi.integrations.xgboost_missing import current_training, trained_missing
+from gpu_pfi.models.adapters.functions import checked_classes
 from gpu_pfi.models.adapters.traits import check_xgboost_version
 from gpu_pfi.models.adapters.xgboost import XGBoostModel
 from gpu_pfi.options import OptionKeywords, require
@@ -73,7 +74,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         missing: float | None = None,
         **options: Unpack[OptionKeywords],
     ) -> None:
-        check_xgboost_version()
+        check_xgboost_version(self)
         require(isinstance(missing, Real | None), "missing", missing, "a number or None")
         super().__init__(X, y, every=every, on_result=on_result, **options)
         self._classes = checked_classes(classes)

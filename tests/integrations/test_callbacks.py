@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import gpu_pfi
-from gpu_pfi.models.adapters.traits import check_versions
+from gpu_pfi.models.adapters.traits import check_xgboost_version
 from tests.support import reference
 
 RANDOM = np.random.default_rng(0)
@@ -231,8 +231,8 @@ def test_an_old_xgboost_is_refused_by_name(version, monkeypatch):
     with pytest.raises(ValueError, match=refusal):
         Callback(X, Y, every=1)
     with pytest.raises(ValueError, match=refusal):
-        check_versions(make_pipeline(StandardScaler(), xgboost.XGBRegressor()))
-    check_versions(StandardScaler())
+        check_xgboost_version(make_pipeline(StandardScaler(), xgboost.XGBRegressor()))
+    check_xgboost_version(StandardScaler())
 
 
 def test_xgboost_asks_for_the_marker_where_it_cannot_see_it():

@@ -8,7 +8,7 @@ from gpu_pfi.models.adapters.estimators import METHODS, Estimator
 from gpu_pfi.models.adapters.functions import Function, Predictor
 from gpu_pfi.models.adapters.networks import Network, network_of
 from gpu_pfi.models.adapters.rapids import NVFOREST_CLASSES, CumlEstimator, NvForest
-from gpu_pfi.models.adapters.traits import check_fitted, check_versions
+from gpu_pfi.models.adapters.traits import check_fitted, check_xgboost_version
 from gpu_pfi.models.adapters.xgboost import XGBoostEstimator, XGBoostModel
 from gpu_pfi.models.base import Model
 from gpu_pfi.models.recognition import predicts_as_shipped
@@ -39,7 +39,7 @@ def adapt(model: Any) -> Model:
 
 
 def _adapt_estimator(model: Any) -> Model:
-    check_versions(model)
+    check_xgboost_version(model)
     if is_instance(model, "xgboost", "Booster", "XGBModel"):
         direct = predicts_as_shipped(model) and not is_instance(model, "xgboost", "XGBRanker")
         if direct:

@@ -10,20 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, is_instance, on_gpu, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance, to_host
 from gpu_pfi.data.conversion import as_array, count_rows
 from gpu_pfi.models.adapters import scales, task, traits
 from gpu_pfi.models.adapters.columns import fitted_columns
-from gpu_pfi.models.adapters.outputs import (
-    as_columns,
-    as_decision,
-    as_numbers,
-    check_no_nan,
-    check_probabilities,
-    check_width,
-    first_largest,
-    positions_in,
-)
+from gpu_pfi.models.adapters.outputs import as_columns, as_decision, check_no_nan, first_largest
 from gpu_pfi.models.base import Output
 from gpu_pfi.models.recognition import declared_type, final_estimators, is_plain, parts_of
 
@@ -49,7 +40,6 @@ class Estimator(task.InferringModel):
         self.rowwise = self.thread_safe = all(map(is_plain, parts))
         # scikit-learn keeps its settings for each thread, and workers must predict as the caller.
         self._config = sys.modules["sklearn"].get_config() if "sklearn" in sys.modules else None
-        self._checked_on_gpu = False
 
         self.task, self.classes, self.outputs = None, None, frozenset()
         declared = declared_type(estimator)
@@ -127,22 +117,8 @@ class Estimator(task.InferringModel):
             return as_columns(self._call(X, output), n_rows, f"model.{METHODS[output]}(X)")
 
     def _output(self, X: Any, output: Output) -> Array:
-        columns = self._columns(X, output)
-        if output == "value":
-            return as_numbers(columns, copy=not self.rowwise)
-        assert self.classes is not None, "infer_task() comes before predict()"
-        if output == "label":
-            remedy = task.undeclared_label_remedy(self._in_messages)
-            return positions_in(self.classes, columns, remedy)
-        scores = as_numbers(columns, copy=not self.rowwise)
-        check_width(scores, self.classes)
-        if output == "decision":
-            return as_decision(scores)
-        if not (on_gpu(scores) and self._checked_on_gpu):
-            # One-vs-rest estimators do not all scale their probabilities to a sum of 1.
-            check_probabilities(scores, sums=False)
-            self._checked_on_gpu = on_gpu(scores)
-        return scores
+        made = self._as_output(self._columns(X, output), output, f"model.{METHODS[output]}")
+        return as_decision(made) if output == "decision" else made
 
 
 def _marks_outliers_negative(detector: Any) -> bool:

@@ -7,19 +7,15 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.data.conversion import as_array, count_rows
 from gpu_pfi.models.adapters import task, traits
 from gpu_pfi.models.adapters.outputs import (
     as_columns,
     as_decision,
-    as_numbers,
     check_no_nan,
-    check_probabilities,
-    check_width,
     first_largest,
     logits_to_probabilities,
-    positions_in,
 )
 from gpu_pfi.models.base import Output
 from gpu_pfi.pickling import Pickled
@@ -117,7 +113,7 @@ class Predictor(Pickled):
             raise ValueError("classes needs output='probability', 'logit' or 'label' with it.")
         if classes is not None and output == "value":
             raise ValueError("classes has no meaning with output='value'. Leave it out.")
-        classes = None if classes is None else _checked_classes(classes)
+        classes = checked_classes(classes)
         vars(self).update(model=model, output=output, classes=classes, forward=forward)
 
     @property
@@ -126,7 +122,9 @@ class Predictor(Pickled):
         return self.model if self.forward is None else partial(self.forward, self.model)
 
 
-def _checked_classes(given: Any) -> HostArray:
+def checked_classes(given: Any) -> HostArray | None:
+    if given is None:
+        return None
     classes = to_host(as_array(given))
     if classes.dtype.kind == "U" and not all(isinstance(one, str) for one in given):
         classes = np.array(given, dtype=object)  # NumPy would turn numbers into text.
@@ -155,7 +153,6 @@ class Function(task.InferringModel):
         has_forward = isinstance(original, Predictor) and original.forward is not None
         self._in_messages = "model, forward=forward" if has_forward else "model"
         self._how_called = "forward(model, X)" if has_forward else "model(X)"
-        self._checked_on_gpu = False
         self._declare(returns)
 
     def _declare(self, returns: Returns | None) -> None:
@@ -173,29 +170,17 @@ class Function(task.InferringModel):
         return self._columns(X).shape[1], self._in_messages, str(self._returns)
 
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
-        columns = self._columns(X)
-        if self._returns == "value":
-            return {"value": as_numbers(columns, copy=not self.rowwise)}
-        assert self.classes is not None, "infer_task() comes before predict()"
-        if self._returns == "label":
-            remedy = task.undeclared_label_remedy(self._in_messages)
-            return {"label": positions_in(self.classes, columns, remedy)}
-
-        scores = as_numbers(columns, copy=not self.rowwise)
-        check_width(scores, self.classes)
+        scores = self._as_output(self._columns(X), str(self._returns), self._in_messages)
+        if self._returns in ("value", "label"):
+            return {self._returns: scores}
         logits = self._returns == "logit"
-        if not logits and not (on_gpu(scores) and self._checked_on_gpu):
-            check_probabilities(scores, sums=self.sums_to_one, function=self._in_messages)
-            self._checked_on_gpu = on_gpu(scores)  # A check waits for the GPU, so run one only.
         found: dict[Output, Array] = {}
         if "probability" in outputs:
             found["probability"] = logits_to_probabilities(scores) if logits else scores
         if "decision" in outputs:
             found["decision"] = as_decision(scores)
         if "logit" in outputs:
-            found["logit"] = as_decision(
-                namespace(scores).clip(scores, -_LARGEST_LOGIT, _LARGEST_LOGIT)
-            )
+            found["logit"] = as_decision(scores.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT))
         if "label" in outputs:
             if not found:
                 check_no_nan(scores)

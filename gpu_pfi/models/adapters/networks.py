@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
-from gpu_pfi.backend.arrays import Array, HostArray, is_instance, namespace
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance, is_sparse, namespace
 from gpu_pfi.data.conversion import count_rows, is_frame, is_on_gpu
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.models.adapters.functions import Function, Returns
@@ -124,8 +124,7 @@ class Network(Function):
         with nullcontext() if self.gpu_index is None else torch.cuda.device(self.gpu_index):
             if not self.is_network_of(X):
                 return self._call_module(X, X)
-            sparse = is_instance(X, "scipy.sparse", "spmatrix", "sparray")
-            pieces = row_blocks(X, _DENSE_VALUES) if sparse else [X]
+            pieces = row_blocks(X, _DENSE_VALUES) if is_sparse(X) else [X]
             return _joined([self._feed(piece) for piece in pieces])
 
     def _feed(self, X: Any) -> Array:
@@ -195,9 +194,8 @@ class Network(Function):
             return self._call_module(X, tensor)
         # An exported module may take one number of rows only. The first rows fill the last batch.
         rows = sys.modules["torch"].arange(n_rows + -n_rows % shape[0]) % n_rows
-        return _joined([self._call_module(X, tensor[some]) for some in rows.split(shape[0])])[
-            :n_rows
-        ]
+        answers = [self._call_module(X, tensor[some]) for some in rows.split(shape[0])]
+        return _joined(answers)[:n_rows]
 
     def _call_module(self, X: Any, given: Any) -> Array:
         returned = self._function(given)

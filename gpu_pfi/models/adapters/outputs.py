@@ -5,14 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import (
-    Array,
-    HostArray,
-    namespace,
-    on_gpu,
-    to_current_gpu,
-    to_host,
-)
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_current_gpu, to_host
 from gpu_pfi.data.conversion import as_array
 from gpu_pfi.errors import NoClass
 from gpu_pfi.models import links
@@ -76,9 +69,7 @@ def check_width(scores: Array, classes: HostArray) -> None:
         )
 
 
-def check_probabilities(
-    probabilities: Array, *, sums: bool, function: str = "model.predict_proba"
-) -> None:
+def check_probabilities(probabilities: Array, *, sums: bool, function: str) -> None:
     """Raise ValueError unless the values lie in [0, 1] and, with `sums`, each row adds up to 1.
 
     NaN passes, because only the caller can name the feature whose shuffle caused it.

@@ -8,8 +8,14 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import HostArray, to_host
-from gpu_pfi.models.adapters.outputs import listing
+from gpu_pfi.backend.arrays import Array, HostArray, on_gpu, to_host
+from gpu_pfi.models.adapters.outputs import (
+    as_numbers,
+    check_probabilities,
+    check_width,
+    listing,
+    positions_in,
+)
 from gpu_pfi.models.base import Model, Output
 
 
@@ -18,6 +24,25 @@ class InferringModel(Model):
 
     _in_messages: str
     """How an error's advice writes the first argument of `Predictor` for this model."""
+
+    sums_to_one = False
+    """Whether its probabilities must. One-vs-rest models do not all scale theirs."""
+
+    _checked_on_gpu = False
+
+    def _as_output(self, columns: Array, output: str, source: str) -> Array:
+        """Check and convert values, labels or scores of classes. Errors name their `source`."""
+        if output == "value":
+            return as_numbers(columns, copy=not self.rowwise)
+        assert self.classes is not None, "infer_task() comes before predict()"
+        if output == "label":
+            return positions_in(self.classes, columns, _label_remedy(source))
+        scores = as_numbers(columns, copy=not self.rowwise)
+        check_width(scores, self.classes)
+        if output == "probability" and not (on_gpu(scores) and self._checked_on_gpu):
+            check_probabilities(scores, sums=self.sums_to_one, function=source)
+            self._checked_on_gpu = on_gpu(scores)  # A check waits for the GPU, so run one only.
+        return scores
 
     def _declared_classes(self) -> HostArray | None:
         """The classes, if something other than y tells them."""
@@ -73,7 +98,7 @@ def _output_for(needs: Collection[Output] | None, function: str) -> Literal["val
     )
 
 
-def undeclared_label_remedy(function: str) -> str:
+def _label_remedy(function: str) -> str:
     return (
         "Encode y as it was for fitting. If it is, and lacks a class, pass "
         f"gpu_pfi.Predictor({function}, output='label', classes=[...]). If the model returns "

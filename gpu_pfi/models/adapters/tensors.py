@@ -9,14 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import (
-    Array,
-    HostArray,
-    is_instance,
-    is_sparse,
-    on_device_of,
-    on_gpu,
-)
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance, is_sparse, on_device_of, on_gpu
 from gpu_pfi.data.conversion import (
     EXACT_IN_FLOAT64,
     Names,

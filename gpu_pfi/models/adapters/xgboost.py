@@ -125,10 +125,10 @@ class XGBoostModel(Model):
         return {output: self._output(scores, output) for output in outputs}
 
     def _output(self, scores: Array, output: Output) -> Array:
+        if output == "label" and self._multilabel:
+            return (scores > 0.5).astype(np.int32)
         if output == "label":
-            return (
-                (scores > 0.5).astype(np.int32) if self._multilabel else first_largest(scores, 0.5)
-            )
+            return first_largest(scores, 0.5)
         if output == "probability" and self._margins:
             return logits_to_probabilities(scores)
         return scores
