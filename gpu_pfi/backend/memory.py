@@ -64,6 +64,6 @@ class Budget:
         if size > self.left:
             enough = int((self._required + size) / (1 - OPTIONAL_SHARE) / self._share) + 2
             raise TooLittleMemory(
-                f"memory_limit is too small: {self._limit:,} bytes do not hold one block of this "
-                f"job. Pass about {enough:,}, or fewer rows with n_samples."
+                f"memory_limit={self._limit:,} bytes is too small for one block of this job. "
+                f"Pass about {enough:,}, or fewer rows with n_samples."
             )

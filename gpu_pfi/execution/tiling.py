@@ -20,7 +20,7 @@ SORT_NANOSECONDS, TALLY_NANOSECONDS = 20, 4
 """Roughly what a ranking metric and an interval cost for each prediction."""
 
 LISTED_BYTES = 160
-"""What an engine's tables hold for each variant of a tile."""
+"""What a list of tiles, or an engine's tables, hold for each variant."""
 
 WORKABLE_ROWS = 256
 """An error asks for the memory of such a tile: smaller ones spend their time in Python."""
@@ -43,8 +43,9 @@ def features_in_a_pass(engine: Engine, donors: Donors, scorers: Sequence[Scorer]
     """Reserve room for some features' sums and rows' effects, and return how many."""
     job, n_rows = engine.job, donors.n_rows
     per_feature = math.ceil(donors.count(engine.used) / max(len(engine.used), 1))
-    # Each variant has its place in some lists, and its sums with their finishing.
-    each, most = (64 + 32 * sum(scorer.n_sums for scorer in scorers)) * per_feature, math.inf
+    # Each variant is listed twice while its tile is cut, and has its sums with their finishing.
+    each = (2 * LISTED_BYTES + 32 * sum(scorer.n_sums for scorer in scorers)) * per_feature
+    most = math.inf
     if job.data.options.by_row:
         effects = RowTally.BYTES_PER_ROW * n_rows * len(scorers)
         job.budget.reserve(3 * effects)  # The baseline's losses, and one feature's finishing.

@@ -32,9 +32,11 @@ def assert_right(result, X=X):
 
 
 @pytest.mark.parametrize("few_values", [False, True])
-@pytest.mark.parametrize("most", [500, 150, 20])
+@pytest.mark.parametrize(("most", "batch_size"), [(500, 4000), (150, None), (20, None)])
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("CUDA out of memory.")])
-def test_the_batch_is_halved_until_the_model_has_memory_for_it(error, most, few_values, device):
+def test_the_batch_is_halved_until_the_model_has_memory_for_it(
+    error, most, batch_size, few_values, device
+):
     given, refused = (4 * X).round() if few_values else X, []
 
     def model(X):
@@ -43,7 +45,8 @@ def test_the_batch_is_halved_until_the_model_has_memory_for_it(error, most, few_
             raise error
         return formula(X)
 
-    assert_right(gpu_pfi.permutation_importance(model, given, Y, device=device, **RUN), given)
+    options = RUN | {"device": device, "batch_size": batch_size}
+    assert_right(gpu_pfi.permutation_importance(model, given, Y, **options), given)
     assert refused
 
 

@@ -323,7 +323,7 @@ def test_threads_share_a_client(client, data):
         ({"model": lambda X: X["absent"]}, "only integers"),
         ({"device": "cuda:1"}, "each worker's own GPU"),
         ({"engine": "forest"}, "engine='forest' cannot serve"),
-        ({"memory_limit": 2000}, "memory_limit is too small"),
+        ({"memory_limit": 2000}, "bytes is too small"),
         ({"X": np.zeros((N_ROWS, 4))}, "X must be a Dask array"),
         ({"y": da.zeros(7)}, "y has 7 rows but X has 1,500"),
         ({"y": np.append(np.zeros(N_ROWS - 1), np.nan)}, "at row 1,000: y is missing.*row 499"),

@@ -288,13 +288,13 @@ def test_a_feature_with_few_values_needs_few_predictions():
     assert sum(counted) <= 4 * len(flags)
 
 
-def test_shuffles_are_stacked_into_few_calls():
+def test_batch_size_stacks_shuffles_into_few_calls():
     counted = []
 
     def model(X):
         counted.append(len(X))
         return formula(X)
 
-    gpu_pfi.permutation_importance(model, X, Y, metric="mse", n_repeats=50)
+    gpu_pfi.permutation_importance(model, X, Y, metric="mse", n_repeats=50, batch_size=10 * N)
     assert max(counted) > N
     assert len(counted) < 3 * 50

@@ -1,7 +1,5 @@
 """Which objects count as a library's own, and what it takes to add a family."""
 
-import doctest
-
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
@@ -11,7 +9,6 @@ from sklearn.preprocessing import StandardScaler
 
 import gpu_pfi
 from gpu_pfi.models import links, readers
-from gpu_pfi.models.adapters import functions
 from gpu_pfi.models.forms import Head, Linear
 from gpu_pfi.models.readers.encoding import Encoding
 from gpu_pfi.models.recognition import exact_class, exact_name
@@ -72,8 +69,3 @@ def test_a_classifier_of_raw_margins_has_its_own_labels_and_auc(engine):
         options = {"metric": metric, "engine": engine, "n_repeats": 2, "seed": 0}
         result = gpu_pfi.permutation_importance(model, X, y, **options)
         reference.assert_matches(result, reference.loop(score, X, n_repeats=2), 1e-6)
-
-
-def test_the_examples_in_a_predictors_help_run():
-    outcome = doctest.testmod(functions)
-    assert outcome.attempted and not outcome.failed

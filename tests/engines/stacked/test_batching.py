@@ -60,7 +60,7 @@ def test_rows_are_not_cut_into_blocks_to_fit_the_memory(function):
     X[:, 1] = X[:, 0] + np.exp(X[:, 1])
     frame, options = pd.DataFrame(X), RUN | {"memory_limit": 4e6}
     gpu_pfi.permutation_importance(lambda X: X[0] + X[1], frame, y, **options)
-    with pytest.raises(ValueError, match="memory_limit is too small"):
+    with pytest.raises(ValueError, match="bytes is too small"):
         gpu_pfi.permutation_importance(lambda X: function(X.to_numpy()), frame, y, **options)
 
 
