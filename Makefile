@@ -4,6 +4,8 @@ VENV ?= .venv
 # More extras to install, such as: make demo EXTRAS=cuda13
 EXTRAS ?=
 WORKERS ?= 2
+# Paths or options for pytest, such as: make test TESTS=tests/metrics
+TESTS ?=
 
 comma := ,
 more := $(if $(EXTRAS),$(comma)$(EXTRAS))
@@ -16,7 +18,7 @@ demo: $(VENV)/installed-demo$(more)
 	$(bin)/python examples/demo.py
 
 test: $(VENV)/installed-dev$(more)
-	$(bin)/python -m pytest -n $(WORKERS) --dist loadgroup
+	$(bin)/python -m pytest -n $(WORKERS) --dist loadgroup $(TESTS)
 
 # xgboost-cpu lags behind xgboost, whose GPU libraries --no-deps leaves out.
 test-newest: $(VENV)/installed-dev$(more)

@@ -3,9 +3,9 @@
 import ast
 import dataclasses
 import doctest
-import importlib
 import inspect
 import re
+from importlib import import_module
 from pathlib import Path
 from typing import get_type_hints
 
@@ -38,7 +38,7 @@ def examples():
 @pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*LeafSpec")
 @pytest.mark.parametrize(("module", "text"), list(examples()))
 def test_documented_examples_run(module, text):
-    names = vars(importlib.import_module(module))
+    names = vars(pytest.importorskip(module) if "integrations" in module else import_module(module))
     example = doctest.DocTestParser().get_doctest(text, names, module, None, 0)
     outcome = doctest.DocTestRunner().run(example)
     assert outcome.attempted and not outcome.failed
@@ -88,7 +88,7 @@ def test_a_fallback_warning_points_at_the_users_line(call, monkeypatch):
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
 def test_a_fallback_warning_in_training_points_at_the_fit(library, monkeypatch):
     trainer = pytest.importorskip(library)
-    callback = importlib.import_module(f"gpu_pfi.integrations.{library}").ImportanceCallback
+    callback = import_module(f"gpu_pfi.integrations.{library}").ImportanceCallback
     monkeypatch.setattr("gpu_pfi.models.parsed.read", lambda model, *_: model.renamed_attribute)
     callbacks = [callback(X, Y, every=2)]
     with pytest.warns(gpu_pfi.FallbackWarning) as caught:

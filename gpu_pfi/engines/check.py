@@ -12,7 +12,7 @@ from gpu_pfi.backend.threads import blocks, one_openmp_thread
 from gpu_pfi.data import Table
 from gpu_pfi.engines.agreement import agree
 from gpu_pfi.engines.base import Job, Predictions, spread, with_scores
-from gpu_pfi.engines.covering import Mixture, cover
+from gpu_pfi.engines.covering import MISSING, Mixture, cover
 from gpu_pfi.engines.margins import MarginEngine, outputs_of
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import Model, Output
@@ -98,7 +98,9 @@ def _covering_rows(engine: MarginEngine) -> tuple[Mixture, int]:
     room = max(min(job.budget.fitting(each), ample), 4)
     # A sixteenth of the rows keeps the check small beside the run.
     most = min(max(n_rows // 16, ROWS_FOR_ALL_BINS), MOST_ROWS, 2 * n_rows, room // 2)
-    sizes = max(FEWEST_ROWS, min(engine.rows_to_check, n_rows // 32)), most
+    # A missing value takes its own way at each node, so more rows must bring one there.
+    fewest = ROWS_FOR_ALL_BINS if MISSING in examples.kinds else FEWEST_ROWS
+    sizes = max(fewest, min(engine.rows_to_check, n_rows // 32)), most
     # Extremes in all columns at once would hide the errors of a sum in its size.
     return cover(examples, columns, n_rows, sizes, fill=not engine.is_additive), room
 
