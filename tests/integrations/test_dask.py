@@ -346,3 +346,11 @@ def test_a_worker_killed_in_mid_run_changes_nothing(client, data, tmp_path):
     assert (tmp_path / "killed").exists()
     assert_same(found, gpu_pfi.permutation_importance(sound, X, y > 0, **options))
     client.wait_for_workers(2)
+
+
+def test_dask_knows_the_size_of_kept_predictions():
+    from dask.sizeof import sizeof
+
+    from gpu_pfi.integrations.dask.worker import Totals
+
+    assert sizeof(Totals({}, {"value": np.zeros((3, 1, 1000))})) >= 24_000

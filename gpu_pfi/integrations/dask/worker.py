@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from dask.sizeof import sizeof
 from distributed import WorkerPlugin, get_worker
 from distributed.protocol.pickle import dumps
 
@@ -36,6 +37,12 @@ ENGINE_SHARE = 0.5
 
 Histograms: TypeAlias = dict[int, tuple[HostArray, HostArray]]
 """For each feature, an example row of each distinct value, and how many rows have that value."""
+
+
+@sizeof.register(Totals)  # type: ignore[untyped-decorator]
+def _size_of(totals: Totals) -> int:
+    """Dask places and spills results by their size, which it cannot see inside our classes."""
+    return int(sizeof([totals.sums, totals.predictions]))
 
 
 class CallSpec(NamedTuple):
