@@ -28,9 +28,10 @@ def exact_donors(engine: Engine, scorers: Sequence[Scorer], n_rows: int) -> Dono
     pairs = len(engine.used) * n_rows**2
     if pairs > engine.most_pairs:
         faster = ""
-        with suppress(ValueError):  # With many distinct values, batch_size would not help.
-            every_value(engine, n_rows)
-            faster = "" if engine.job.batch_size else f" {SAY_INDEPENDENT}"
+        if not engine.job.batch_size:
+            with suppress(ValueError):  # With many distinct values, batch_size would not help.
+                every_value(engine, n_rows)
+                faster = f" {SAY_INDEPENDENT}"
         raise ValueError(
             f'n_repeats="exact" would take {pairs:,} predictions, where {engine.most_pairs:,} is '
             "the most: a model that may look at other rows or the index gets one whole shuffle for "

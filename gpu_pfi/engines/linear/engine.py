@@ -161,7 +161,7 @@ class LinearEngine(MarginEngine):
             return None
         # The margins, and a feature's contributions, errors and losses, with their sorting.
         self.job.budget.require(8 * (7 * self.n_outputs + 12) * self.job.table.n_rows)
-        return AdditiveClosedForm(self.contribution(None), self.contribution)
+        return AdditiveClosedForm(self.contribution)
 
     def nanoseconds(self, n_predictions: int) -> float:
         return 2 * n_predictions * self.n_outputs

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
@@ -55,12 +55,17 @@ def sum_squared_errors(
     return to_host(baseline), to_host(changes)
 
 
-class AdditiveClosedForm(NamedTuple):
+class AdditiveClosedForm:
     """With a donor, a row's error is its error without the feature plus the donor's contribution.
     So the mean over donors needs only their moments, or their order."""
 
-    margins: Array
-    contributions: Callable[[int], Array]
+    def __init__(self, contributions: Callable[[int | None], Array]) -> None:
+        self.contributions = contributions
+
+    @cached_property
+    def margins(self) -> Array:
+        """They take a pass over all rows, which asking whether there is a closed form must not."""
+        return self.contributions(None)
 
     def expected(
         self, loss: Loss, targets: Targets, feature: int, donors: Array | None, by_row: bool
