@@ -224,25 +224,11 @@ class Workspace(threading.local):
     def __init__(self, device: Device) -> None:
         self._device = device
         self._buffers: dict[str, Array] = {}
-        self._owners: dict[str, object] = {}
 
     def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
         """Uninitialised, and valid until this thread asks for the name again."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        self._owners.pop(name, None)
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers.pop(name, None)
             self._buffers[name] = self._device.aligned_bytes(size)
         return self._buffers[name][:size].view(dtype).reshape(shape)
-
-    def zeros_or_kept(self, name: str, size: int, dtype: Any, owner: object) -> Array:
-        """As the owner left it, if nobody else has asked for the name since; else zeros.
-
-        An owner always asks for the same size.
-        """
-        is_kept = self._owners.get(name) is owner
-        array = self.array(name, (size,), dtype)
-        if not is_kept:
-            array.fill(0)
-        self._owners[name] = owner
-        return array

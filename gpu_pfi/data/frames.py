@@ -39,7 +39,6 @@ from gpu_pfi.data.dense import (
 from gpu_pfi.data.table import Rows, Stack, Swap, Table
 
 _TEXT_BYTES = 32  # This is a guess, for cells of no fixed size.
-_SMALL_FRAME_BYTES = 1 << 14  # pandas copies so small a frame faster than it makes one series.
 
 
 def frame_table(frame: Any, lone: bool = False) -> Table:
@@ -295,8 +294,6 @@ class _PandasTable(_IndexedTable):
         return self._arrays[position]
 
     def _gather(self, columns: ColumnIndex, donors: HostArray) -> HostArray:
-        if self.n_rows * self.row_bytes <= _SMALL_FRAME_BYTES:
-            return np.asarray(self._frame.to_numpy()[donors][:, columns])
         positions = range(len(self.names))[columns] if isinstance(columns, slice) else columns
         return np.array([self._array(position)[donors] for position in positions]).T
 

@@ -124,9 +124,8 @@ class MarginEngine(Engine):
         return predict
 
     def empty_margins(self, n_variants: int, n_rows: int) -> Array:
-        # The spare variant lets an engine keep its own sums in the same memory.
-        shape = n_variants + 1, self.n_outputs, n_rows
-        return self.workspace.array("margins", shape, self.head.dtype)[:-1]
+        shape = n_variants, self.n_outputs, n_rows
+        return self.workspace.array("margins", shape, self.head.dtype)
 
 
 def transformed_groups(groups: Any, split: Split) -> list[HostArray]:

@@ -177,13 +177,7 @@ class ForestEngine(MarginEngine):
         def fill(bins: Array, first_row: int, donors: Array, margins: Array) -> None:
             n_variants, _, n_rows = margins.shape
             shape = n_variants, packed.n_channels, n_rows
-            if kernel != "steps":
-                sums = workspace.array("sums", shape[::-1], np.int32)
-            elif self.n_outputs == 1 and 4 * packed.n_channels == margins.itemsize:
-                # Each variant's margins go over the sums just read, which spares the cache.
-                sums = workspace.array("margins", (n_variants + 1, *shape[1:]), np.int32)[1:]
-            else:
-                sums = workspace.array("sums", shape, np.int32)
+            sums = workspace.array("sums", shape if kernel == "steps" else shape[::-1], np.int32)
             for launch in plan:
                 launch(trees, bins, first_row, donors, sums)
             arguments = sums, self._scales, self._divisor, margins

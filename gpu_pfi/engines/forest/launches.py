@@ -68,7 +68,8 @@ def plan_steps(
     program = compiled.program._replace(lookups=by_column.astype(np.int32, "C"))
 
     def launch(trees: Trees, bins: Array, first_row: int, donors: Array, sums: Array) -> None:
-        slots = workspace.zeros_or_kept("slots", compiled.n_slots * ROWS, np.int32, program.tables)
+        slots = workspace.array("slots", (compiled.n_slots * ROWS,), np.int32)
+        slots.fill(0)
         steps(slots, trees, program, bins, first_row, donors, sums)
 
     return [launch]

@@ -237,12 +237,9 @@ class StackedEngine(Engine):
             made[output][at] = to_device_of(values, made[output])
 
     def _divide(self, variants: HostArray, n_rows: int) -> list[HostArray]:
-        """The variants of each call. Calls of equal size can share one stack."""
-        most = max(
-            min(self._copies(n_rows), math.ceil(len(variants) / self._caller.n_processes)), 1
-        )
-        even = (size for size in range(most, most // 2, -1) if len(variants) % size == 0)
-        return [variants[part] for part in blocks(len(variants), next(even, most))]
+        """The variants of each call."""
+        most = min(self._copies(n_rows), math.ceil(len(variants) / self._caller.n_processes))
+        return [variants[part] for part in blocks(len(variants), max(most, 1))]
 
     def _baseline(self, rows: slice) -> Predictions:
         last = self._last_baseline

@@ -61,7 +61,7 @@ class Encoding:
             matrix = self.from_frame(rows)
         self.check(matrix)
         if len(columns) < matrix.shape[1]:
-            matrix = _take_columns(matrix, columns)
+            matrix = matrix[:, to_device_of(columns, matrix)]
         return self.adjusted(matrix, columns)
 
     def from_array(self, array: Array) -> Array:
@@ -147,13 +147,6 @@ def whole_codes(matrix: Array, categorical: HostArray, lowest: float, unlisted: 
     matrix = matrix.copy(order="K")
     matrix[:, positions] = xp.abs(xp.trunc(values))
     return matrix
-
-
-def _take_columns(matrix: Array, columns: HostArray) -> Array:
-    # `take` is quick only along the layout of its input.
-    if matrix.flags.f_contiguous:
-        return matrix.T.take(to_device_of(columns, matrix), axis=0).T
-    return matrix.take(to_device_of(columns, matrix), axis=1)
 
 
 def _has_duplicates(rows: Any) -> bool:

@@ -175,8 +175,7 @@ def steps(
 ) -> None:  # fmt: skip
     """Fill `sums[variant, channel, i]` for the rows `bins[first_row + i]`.
 
-    `slots` has ROWS int32 for each slot: zeros, or as a call with the same tables left them. Every
-    column that has a table must have a look-up.
+    `slots` has ROWS int32 for each slot, all 0. Every column that has a table must have a look-up.
     """
     _, n_channels, n_rows = sums.shape
     _fill(slots, ONES, ONES + 1, -1)
