@@ -12,7 +12,7 @@ from gpu_pfi.data.targets import check_labels
 from gpu_pfi.evaluator import OneMetric, SeveralMetrics, evaluator_of, prepare
 from gpu_pfi.execution.setup import parse_model, table_for
 from gpu_pfi.models import Output
-from gpu_pfi.options import OPTION_NAMES, OptionsButMetric, is_whole, require
+from gpu_pfi.options import OPTION_NAMES, EngineName, OptionsButMetric, is_whole, require
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.shuffles.choice import sampled
 from gpu_pfi.shuffles.donors import Shuffles
@@ -47,9 +47,11 @@ def permutation_importance(
     conditional: bool = False,
     confidence: float | None = None,
     per_row: bool = False,
+    tolerance: float | None = None,
+    time_limit: float | None = None,
     seed: int | None = None,
     device: str = "auto",
-    engine: Literal["auto", "stacked", "forest", "linear"] = "auto",
+    engine: EngineName = "auto",
     batch_size: int | None = None,
     n_jobs: int | None = None,
     memory_limit: float | None = None,
@@ -87,12 +89,18 @@ def permutation_importance(
         A level such as 0.95 fills `result.interval`.
     per_row
         Fills `result.row_importances`.
+    tolerance
+        Draw rows at random, and stop each feature once the half-width of its interval is below
+        this share of the largest importance. The result has one column and an interval.
+    time_limit
+        Seconds after which such a run returns what it has.
     seed
         None or -1 draws one; `result.seed` repeats the run.
     device
         "auto", "cpu", "cuda" or one such as "cuda:1".
     engine
-        "auto", "stacked", "forest" or "linear". Naming one that cannot serve raises.
+        "auto", "forest", "linear", "network", "kernel", "neighbours" or "stacked". Naming one that
+        cannot serve raises.
     batch_size
         The most rows in one call of the model. Passing it says that each row is predicted
         independently of the others, which lets a function or a custom step be called faster.

@@ -8,12 +8,16 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from numbers import Integral, Real
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 import numpy as np
 
 from gpu_pfi.backend.cgroups import cores_within_limits
 from gpu_pfi.errors import nearest_names
+
+EngineName: TypeAlias = Literal[
+    "auto", "forest", "linear", "network", "kernel", "neighbours", "stacked"
+]
 
 
 class OptionsButMetric(TypedDict, total=False):
@@ -27,9 +31,11 @@ class OptionsButMetric(TypedDict, total=False):
     conditional: bool
     confidence: float | None
     per_row: bool
+    tolerance: float | None
+    time_limit: float | None
     seed: int | None
     device: str
-    engine: Literal["auto", "stacked", "forest", "linear"]
+    engine: EngineName
     batch_size: int | None
     n_jobs: int | None
     memory_limit: float | None
@@ -53,6 +59,8 @@ class Options:
     conditional: bool = False
     confidence: float | None = None
     per_row: bool = False
+    tolerance: float | None = None
+    time_limit: float | None = None
     seed: Any = None
     device: str = "auto"
     engine: str = "auto"
@@ -64,6 +72,10 @@ class Options:
     @property
     def exact(self) -> bool:
         return isinstance(self.n_repeats, str)
+
+    @property
+    def stops_early(self) -> bool:
+        return self.tolerance is not None or self.time_limit is not None
 
     @property
     def by_row(self) -> bool:
@@ -133,8 +145,16 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
             '"auto", "cpu", "cuda", or a GPU by number, such as "cuda:1"',
         ),
         "engine": (
-            _is_one_of(given.engine, "auto", "stacked", "forest", "linear"),
-            '"auto", "stacked", "forest" or "linear"',
+            _is_one_of(given.engine, *get_args(EngineName)),
+            "one of " + ", ".join(f'"{name}"' for name in get_args(EngineName)),
+        ),
+        "tolerance": (
+            given.tolerance is None or _is_real(given.tolerance, 0, 1),
+            "a share of the largest importance between 0 and 1, such as 0.02, or None",
+        ),
+        "time_limit": (
+            given.time_limit is None or _is_real(given.time_limit, 0, math.inf),
+            "a number of seconds above 0, or None",
         ),
         "batch_size": (
             given.batch_size is None or is_whole(given.batch_size, 1),

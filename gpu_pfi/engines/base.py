@@ -16,6 +16,7 @@ from gpu_pfi.data import Table
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.targets import Loss, Targets
 from gpu_pfi.models import Model, Output
+from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.models.recognition import may_use_gpu
 from gpu_pfi.shuffles.donors import Distinct, Donors, Variants
 
@@ -209,6 +210,10 @@ class Engine(ABC):
     def few_values(self, feature: int) -> bool:
         """Whether the model itself bounds the feature's distinct values, however many the rows."""
         return False
+
+
+Build: TypeAlias = Callable[[ParsedModel, Job], Engine]
+"""The registry's choice of an engine, for a builder to call on a part of its model."""
 
 
 def distinct_codes(make_codes: Callable[[], Array]) -> Distinct:

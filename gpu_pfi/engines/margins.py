@@ -14,7 +14,7 @@ from gpu_pfi.engines.covering import Examples, Extremes, Mixture
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.errors import reading_model
 from gpu_pfi.models import Output
-from gpu_pfi.models.forms import Forest, Head, Linear
+from gpu_pfi.models.forms import Form, Head
 from gpu_pfi.models.pipelines import Split
 from gpu_pfi.shuffles.donors import Donors, Variants
 
@@ -38,7 +38,7 @@ class MarginEngine(Engine):
     rows_to_check = 0
     """How many rows the check needs to reach most parts of the model."""
 
-    def __init__(self, job: Job, form: Forest | Linear, split: Split | None) -> None:
+    def __init__(self, job: Job, form: Form, split: Split | None) -> None:
         super().__init__(job)
         self.head, self.n_outputs = form.head, len(form.base)
         self.row_bytes = self.n_outputs * np.dtype(form.head.dtype).itemsize

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from gpu_pfi.backend.arrays import Array, HostArray
-from gpu_pfi.models.forms import Forest, Linear
+from gpu_pfi.models.forms import Form
 from gpu_pfi.models.torch_modules import TorchModules
 
 Output: TypeAlias = Literal["value", "probability", "decision", "logit", "label"]
@@ -71,7 +71,7 @@ class Model(ABC):
         """Whether it is a torch module that gets these rows as a tensor, and so sees no index."""
         return False
 
-    def complete_form(self, form: Forest | Linear) -> Forest | Linear:
+    def complete_form(self, form: Form) -> Form:
         """Add to the flat form any setting that the adapter was given and `original` lacks."""
         return form
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from gpu_pfi.backend.arrays import Array, HostArray
 
@@ -35,6 +35,20 @@ class Head:
 
     second_class_at_zero: bool = False
     """Whether one output with a margin of exactly 0 predicts the second class."""
+
+
+class Form(Protocol):
+    """What every flat form has."""
+
+    @property
+    def base(self) -> HostArray:
+        """float64 (outputs,): the constant in each margin."""
+
+    @property
+    def head(self) -> Head: ...
+
+    @property
+    def encode(self) -> Encoder: ...
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from gpu_pfi.errors import Unsupported, reading_model
 from gpu_pfi.models.base import Model
-from gpu_pfi.models.forms import Forest, Linear
+from gpu_pfi.models.forms import Form
 from gpu_pfi.models.pipelines import Split, split_pipeline
 from gpu_pfi.models.readers import read
 
@@ -34,13 +34,13 @@ class ParsedModel:
         return _or_reason(split_pipeline, self.model.original, self._names)
 
     @cached_property
-    def form(self) -> Forest | Linear | Unsupported:
+    def form(self) -> Form | Unsupported:
         """The flat form of the last step, or the reason why there is none: `engine_reason`."""
         if isinstance(self._split, Unsupported):
             return self._split
         return _or_reason(self._read)
 
-    def _read(self) -> Forest | Linear:
+    def _read(self) -> Form:
         if self.split and self.split.reason:
             raise Unsupported(self.split.reason)
         whole = self.model.original

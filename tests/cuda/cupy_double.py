@@ -17,10 +17,13 @@ FUNCTIONS = """
     hstack isfinite isinf isnan log log1p logaddexp matmul max maximum may_share_memory min minimum
     moveaxis multiply negative ones reciprocal repeat searchsorted sign sort sqrt square stack
     subtract sum take take_along_axis tile trunc unique where zeros zeros_like
+    argmin argpartition cumprod digitize dot einsum expand_dims eye floor full_like interp isin
+    lexsort logical_and logical_or mean nan_to_num nonzero ones_like partition power prod reshape
+    rint swapaxes tanh tensordot transpose vstack
 """
 METHODS = """
     all any argmax argsort astype clip copy cumsum fill max mean min ravel repeat reshape sort
-    squeeze sum swapaxes take transpose var view
+    squeeze sum swapaxes take transpose var view argmin argpartition dot partition prod
 """
 OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 

@@ -9,6 +9,7 @@ import pickle
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -30,7 +31,8 @@ def simulation(tmp_path_factory, pytestconfig):
     """The finished run, and the argument types with which it launched each kernel."""
     record = tmp_path_factory.mktemp("simulator") / "launches.pickle"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    command += ["-p", "tests.cuda.simulator", f"--launches={record}", "tests/cuda/simulated.py"]
+    command += ["-p", "tests.cuda.simulator", f"--launches={record}"]
+    command += sorted(Path(__file__).parent.glob("simulated*.py"))
     finished = subprocess.run(
         command,
         cwd=pytestconfig.rootpath,

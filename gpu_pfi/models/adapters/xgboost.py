@@ -16,7 +16,7 @@ from gpu_pfi.models.adapters.outputs import first_largest, logits_to_probabiliti
 from gpu_pfi.models.adapters.scales import CUSTOM_OBJECTIVE, why_off_scale
 from gpu_pfi.models.adapters.traits import xgboost_settings
 from gpu_pfi.models.base import Model, Output
-from gpu_pfi.models.forms import Forest, Linear
+from gpu_pfi.models.forms import Forest, Form
 from gpu_pfi.models.readers.xgboost import with_missing
 
 _PROBABILITY_OBJECTIVES = ("binary:logistic", "reg:logistic", "binary:hinge", "multi:softprob")
@@ -111,7 +111,7 @@ class XGBoostModel(Model):
         else:  # The scores are raw margins, and the wrapper still predicts class 1 above 0.5.
             self.outputs = frozenset({"decision", "label"})
 
-    def complete_form(self, form: Forest | Linear) -> Forest | Linear:
+    def complete_form(self, form: Form) -> Form:
         is_booster = is_instance(self.original, "xgboost", "Booster")
         if is_booster and isinstance(form, Forest) and not np.isnan(self._missing):
             return with_missing(form, self._missing)

@@ -26,7 +26,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.data.conversion import Names
 from gpu_pfi.errors import EngineFailure, Unsupported
-from gpu_pfi.models.forms import Forest, Linear
+from gpu_pfi.models.forms import Forest, Form, Linear
 from gpu_pfi.models.readers.base import Reader
 from gpu_pfi.models.readers.encoding import Encoding
 from gpu_pfi.models.recognition import exact_name, named_steps
@@ -35,7 +35,9 @@ _FAMILIES = (
     "catboost",
     "lightgbm",
     "sklearn_histogram",
+    "sklearn_kernels",
     "sklearn_linear",
+    "sklearn_networks",
     "sklearn_trees",
     "xgboost",
 )
@@ -46,9 +48,7 @@ _READERS: dict[str, Reader] = {
 }
 
 
-def read(
-    model: object, whole: object = None, names: Sequence[Hashable] = range(0)
-) -> Forest | Linear:
+def read(model: object, whole: object = None, names: Sequence[Hashable] = range(0)) -> Form:
     """The flat form of a fitted model. Raises `Unsupported` for any that is not known exactly.
 
     `whole` is the model itself or the pipeline that ends in it, and `names` are those of the
@@ -60,6 +60,8 @@ def read(
             raise Unsupported(f"{exact_name(model)} may run its steps in its own way")
         raise Unsupported(f"{type(model).__name__} is not a class that a fast engine reads")
     form = reader(model)
+    if not isinstance(form, Forest | Linear):
+        return form
     terms = form.leaf_values if isinstance(form, Forest) else form.weights
     if not (np.isfinite(terms).all() and np.isfinite(form.base).all()):
         raise Unsupported("the model holds values that are not finite")

@@ -7,9 +7,9 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.errors import EngineFailure, Unsupported
-from gpu_pfi.models.forms import Forest, Linear
+from gpu_pfi.models.forms import Form
 
-Reader: TypeAlias = Callable[[Any], Forest | Linear]
+Reader: TypeAlias = Callable[[Any], Form]
 
 
 def require_fitted(model: object, attribute: str) -> None:

@@ -1,0 +1,1 @@
+"""Wrappers and ensembles, from the engines of their parts."""

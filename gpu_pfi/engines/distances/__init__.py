@@ -1,0 +1,1 @@
+"""Kernel machines and neighbours, in whose distances a column is one term."""

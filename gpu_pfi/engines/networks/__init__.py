@@ -1,0 +1,1 @@
+"""Networks, whose first layer moves with the shuffled column alone."""

@@ -1,0 +1,1 @@
+"""A pipeline's steps, run apart from its last estimator."""

@@ -1,0 +1,1 @@
+"""CatBoost's symmetric trees on categories."""
