@@ -15,7 +15,7 @@ from gpu_pfi.execution.setup import metrics_of, parse_model
 from gpu_pfi.metrics.catalogue import BY_NAME
 from gpu_pfi.metrics.selection import automatic, check_classes, is_several
 from gpu_pfi.models import Model
-from gpu_pfi.options import OptionKeywords
+from gpu_pfi.options import OptionKeywords, checked_options, repeatable
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.results.comparison import By
 from gpu_pfi.shuffles.choice import sampled
@@ -125,8 +125,11 @@ def compare_subgroups(
     [False, True]
     """
     check_same_order(X, by, "by")
+    options = repeatable(options)
     data = prepare(X, y, options)
-    members, parsed = _members(by, as_table(X)), parse_model(model, data)
+    feature_names = checked_options(options).feature_names
+    members = _members(by, as_table(X, y, data.options.axis), feature_names)
+    parsed = parse_model(model, data)
     # A wrong encoding is no fault of some subgroups.
     check_classes(metrics_of(data).values(), parsed.model, data.row_data)
     results, skipped = {}, {}
@@ -142,10 +145,10 @@ def compare_subgroups(
     return as_comparison(results, data.options.metric, "subgroup", skipped)
 
 
-def _members(by: Any, table: Table) -> dict[Hashable, HostArray]:
+def _members(by: Any, table: Table, feature_names: Any) -> dict[Hashable, HostArray]:
     import pandas as pd
 
-    columns = Columns(table)
+    columns = Columns(table, feature_names)
     if isinstance(by, str | int | np.integer) or columns.is_name(by):
         labels = to_host(table.column(columns.find(by, "by")))
     else:

@@ -8,8 +8,9 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack, cast, overloa
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Device
 from gpu_pfi.data import as_table, check_same_order
-from gpu_pfi.data.checksum import checksum
-from gpu_pfi.data.dataset import Dataset, names_a_column
+from gpu_pfi.data.checksum import checksum, checksum_of_parts
+from gpu_pfi.data.dataset import Dataset, target_column
+from gpu_pfi.data.parts import has_parts
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.execution.local import run_locally
 from gpu_pfi.execution.outcome import Outcome
@@ -165,9 +166,15 @@ def _checksums(X: Any, y: Any, options: OptionKeywords, rows: HostArray | None) 
     if rows is not None and len(rows) > SMALL_SAMPLE * rows.max():
         rows = None
     try:
-        is_name = isinstance(y, str | int | tuple) and names_a_column(y, as_table(X))
-        watched = X, None if is_name else y, options.get("sample_weight")
-        return [checksum(values, rows) for values in watched if values is not None]
+        whole = (checksum_of_parts if has_parts(X, y) else checksum)(X, rows)
+        names: Any = options.get("feature_names")
+        may_name = isinstance(y, str | int | tuple)
+        is_name = (
+            may_name
+            and target_column(y, as_table(X, y, options.get("axis", -1)), names) is not None
+        )
+        watched = None if is_name else y, options.get("sample_weight")
+        return [whole, *(checksum(values, rows) for values in watched if values is not None)]
     except Exception:
         return None
 

@@ -42,6 +42,8 @@ def permutation_importance(
     n_repeats: int | Literal["exact"] = 10,
     n_samples: float | None = None,
     features: Iterable[Hashable] | Mapping[Any, Any] | None = None,
+    feature_names: Iterable[Hashable] | None = None,
+    axis: int = -1,
     sample_weight: Any = None,
     pos_label: Hashable = None,
     conditional: bool = False,
@@ -64,7 +66,13 @@ def permutation_importance(
     model
         A fitted estimator, pipeline, Booster, torch module, function or `Predictor`.
     X
-        An array, frame or sparse matrix of shape (rows, columns), on the host or a GPU.
+        An array, frame or sparse matrix of shape (rows, columns), on the host or a GPU. An array
+        may have more dimensions, and of one from h5py or zarr only the sampled rows are read.
+
+        Or a dict or tuple of these, whose parts keep their own types. A part with one dimension is
+        the feature `key`, and others give `"key[column]"`. A tuple's keys are 0, 1, ... or its
+        fields. A torch module gets `*X`, or `**X` where the keys are its parameters; any other
+        model gets the same kind of dict or tuple.
     y
         The targets, paired with X by position; or the name of a column of X.
     metric
@@ -78,7 +86,14 @@ def permutation_importance(
     n_samples
         A number or fraction of the rows, drawn once. None or -1 is every row.
     features
-        Names or positions; or `{"name": [columns]}` for groups, which may overlap.
+        Names or positions; or `{"name": [columns]}` for groups, which may overlap. A key of X
+        stands for its whole part. A group may be a region: an index into one row, such as
+        `numpy.s_[18:, :]`, or a boolean mask of a row's shape. A bare number is always a column.
+    feature_names
+        A name for each column of an array, or of all parts in turn. The model does not see them.
+    axis
+        The axis of X that holds the features, such as 1 for the channels of (rows, channels,
+        height, width). In a dict or tuple it is for the parts with more than two dimensions.
     sample_weight
         A weight for each row. It stays with the row that receives a value.
     pos_label

@@ -26,6 +26,8 @@ class OptionsButMetric(TypedDict, total=False):
     n_repeats: int | Literal["exact"]
     n_samples: float | None
     features: Iterable[Hashable] | Mapping[Any, Any] | None
+    feature_names: Iterable[Hashable] | None
+    axis: int
     sample_weight: Any
     pos_label: Hashable
     conditional: bool
@@ -54,6 +56,8 @@ class Options:
     n_repeats: Any = 10
     n_samples: Any = None
     features: Any = None
+    feature_names: Any = None
+    axis: int = -1
     sample_weight: Any = None
     pos_label: Hashable = None
     conditional: bool = False
@@ -168,6 +172,7 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
             given.memory_limit is None or _is_real(given.memory_limit, 0, math.inf),
             "a number of bytes, such as 2**30, or None",
         ),
+        "axis": (is_whole(given.axis), "the number of the axis of X that holds the features"),
         "pos_label": (isinstance(given.pos_label, Hashable), "one of the model's classes"),
         "conditional": (_is_one_of(given.conditional, True, False), "True or False"),
         "per_row": (_is_one_of(given.per_row, True, False), "True or False"),
@@ -186,7 +191,19 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
     if given.confidence and given.n_repeats == 1:
         raise ValueError('confidence needs n_repeats of 2 or more, or "exact".')
     n_repeats = given.n_repeats if given.exact else int(given.n_repeats)
+    given = replace(given, feature_names=_checked_names(given.feature_names))
     return replace(given, seed=checked_seed(given.seed), n_repeats=n_repeats)
+
+
+def _checked_names(given: Any) -> list[Hashable] | None:
+    if given is None:
+        return None
+    allowed = "a list with a name for each column of X, in order"
+    ordered = isinstance(given, Iterable) and not isinstance(given, str | Mapping | set | frozenset)
+    require(ordered, "feature_names", given, allowed)
+    names = list(given.tolist() if hasattr(given, "tolist") else given)
+    require(all(isinstance(name, Hashable) for name in names), "feature_names", given, allowed)
+    return names
 
 
 @cache
@@ -202,6 +219,8 @@ def repeatable(options: OptionKeywords) -> OptionKeywords:
     options["seed"] = checked_seed(options.get("seed"))
     if "features" in options:
         options["features"] = _own(options["features"])
+    if "feature_names" in options:
+        options["feature_names"] = _checked_names(options["feature_names"])
     if isinstance(options.get("metric"), list | dict):
         options["metric"] = copy.copy(options["metric"])
     return options

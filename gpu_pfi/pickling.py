@@ -59,8 +59,9 @@ def evaluator_state(
     options: dict[str, Any], table: Any, row_data: Any, features: Iterable[Any], rows: Any
 ) -> dict[str, Any]:
     """The arguments that prepare the scored rows again, in the user's own kinds of container."""
-    named = {name: [table.names[at] for at in group] for name, group in features}
+    named = {name: [table.selector(at) for at in group] for name, group in features}
     applied = {"features": named, "sample_weight": row_data.weights, "n_samples": None}
+    applied["feature_names"] = None  # The features have their names already.
     with table.stack(slice(0, table.n_rows)).swapped([]) as X:
         return {"X": X, "y": row_data.y, "options": options | applied, "rows": rows}
 

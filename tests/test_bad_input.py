@@ -44,7 +44,7 @@ CASES = {
     "no columns": ({"X": X[[]]}, "X has no columns"),
     "one dimension": ({"X": Y}, "X must have rows and columns"),
     "ragged rows": ({"X": [[1, 2, 3], [1, 2]]}, "rows of X differ in length"),
-    "X is a dict": ({"X": dict(X)}, "X must be an array"),
+    "X is an empty dict": ({"X": {}}, "X is an empty dict"),
     "X is None": ({"X": None}, "X must be an array"),
     "no y": ({"y": None}, "y is None"),
     "y is one number": ({"y": 1.5}, "y must"),

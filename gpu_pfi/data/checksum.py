@@ -4,6 +4,7 @@ import math
 import pickle
 import sys
 import zlib
+from collections import UserDict
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -22,7 +23,16 @@ from gpu_pfi.backend.arrays import (
     to_host,
 )
 from gpu_pfi.data import as_table
-from gpu_pfi.data.conversion import input_array, is_frame, is_series, without_string_views
+from gpu_pfi.data.conversion import (
+    bits_of,
+    input_array,
+    is_bfloat16,
+    is_frame,
+    is_series,
+    parts_of,
+    without_string_views,
+)
+from gpu_pfi.data.lazy import is_lazy_array, read_blocks
 
 HOST_BLOCK = 1 << 15
 """Cells that are gathered at a time. They stay in the core's cache."""
@@ -38,10 +48,15 @@ def checksum(values: Any, rows: HostArray | None = None) -> int:
     different numbers, and a number means nothing in another process.
     """
     total = _Checksum(addresses=rows is None)
+    if is_lazy_array(values):
+        total.add(values.shape)
+        for block in read_blocks(values, np.arange(values.shape[0]) if rows is None else rows):
+            total.add_array(block)
+        return total.crc
     if is_instance(values, "torch", "Tensor"):
         total.add((str(values.dtype), values.data_ptr()))
-        if values.dtype == sys.modules["torch"].bfloat16:  # NumPy would need a wider copy.
-            values = values.detach().view(sys.modules["torch"].int16)
+    if is_bfloat16(values):  # NumPy would need a wider copy.
+        values = bits_of(values)
     sparse, masked = is_sparse(values), isinstance(values, np.ma.MaskedArray)
     is_array = not (sparse or masked or is_frame(values) or is_series(values))
     if is_array:
@@ -53,6 +68,16 @@ def checksum(values: Any, rows: HostArray | None = None) -> int:
         total.add_array(values)
     else:
         total.add(values)
+    return total.crc
+
+
+def checksum_of_parts(X: Any, rows: HostArray | None) -> int:
+    """A part that is replaced by an equal one counts, since a table still views the old one."""
+    total = _Checksum(addresses=False)
+    for key, part in parts_of(X).items():
+        # A file's mapping makes a new object at each look-up.
+        identity = id(part) if isinstance(X, dict | UserDict) else None
+        total.add((repr(key), identity, checksum(part, rows)))
     return total.crc
 
 

@@ -6,9 +6,12 @@
 - `frame_columns` gives columns as tree models read them: numbers, or the codes of categories.
 """
 
+import copy
 import importlib
+import os
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections import UserDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
@@ -70,7 +73,44 @@ def is_on_gpu(X: Any) -> bool:
     return hasattr(type(X), "__dlpack_device__") and X.__dlpack_device__()[0] in _DLPACK_CUDA
 
 
+def parts_of(X: Any) -> dict[Hashable, Any]:
+    """The parts of a dict or tuple, by key, field or position. Empty for any other container."""
+    if isinstance(X, Mapping) and not is_sparse(X):  # One sparse format is a dict.
+        return dict(X)
+    if isinstance(X, tuple):
+        return dict(zip(getattr(X, "_fields", range(len(X))), X, strict=True))
+    return {}
+
+
+def with_parts(X: Any, parts: Mapping[Hashable, Any]) -> Any:
+    """The same kind of dict or tuple as X, holding these parts."""
+    if isinstance(X, tuple):
+        return type(X)(*parts.values()) if hasattr(X, "_fields") else tuple(parts.values())
+    if not isinstance(X, dict | UserDict):  # A copy of another mapping may share its storage.
+        return dict(parts)
+    same_kind = copy.copy(X)
+    same_kind.clear()
+    same_kind.update(parts)
+    return same_kind
+
+
+def is_bfloat16(values: Any) -> bool:
+    """Whether it is an array of torch, JAX or ml_dtypes in a dtype that NumPy and CuPy lack."""
+    dtype = getattr(values, "dtype", None)
+    if is_instance(dtype, "torch", "dtype"):
+        return bool(dtype == sys.modules["torch"].bfloat16)
+    return isinstance(dtype, np.dtype) and dtype.type.__name__ == "bfloat16"
+
+
+def bits_of(bfloat16: Any) -> Any:
+    """The same memory as int16, in the same library."""
+    if is_instance(bfloat16, "torch", "Tensor"):
+        return bfloat16.detach().view(sys.modules["torch"].int16)
+    return bfloat16.view(np.int16)
+
+
 def count_rows(X: Any) -> int:
+    X = next(iter(parts_of(X).values()), X)
     return int(X.shape[0]) if hasattr(X, "shape") else len(X)
 
 
@@ -93,9 +133,11 @@ def frame_series(frame: Any) -> list[Any]:
 def as_array(values: Any, *, keep_float16: bool = False) -> Array:
     """Any container as a NumPy or CuPy array, with no copy where that can be avoided.
 
-    A tensor of narrow floats becomes float32, since NumPy has no bfloat16. A CUDA tensor comes to
-    the host unless CuPy is imported, so that a module on a GPU runs without CuPy.
+    Bfloat16, which NumPy lacks, becomes float32, and so does a tensor of other narrow floats. A
+    CUDA tensor comes to the host unless CuPy is imported, so that a CUDA module runs without it.
     """
+    if is_bfloat16(values) and hasattr(values, "astype"):
+        values = values.astype(np.float32)
     if isinstance(values, np.ndarray) or on_gpu(values):
         return namespace(values).asarray(values)
     if is_instance(values, "torch", "Tensor"):
@@ -199,13 +241,27 @@ def as_vector(values: Any, argument: str) -> Array:
 
 
 def refuse_lazy(value: object, argument: str) -> None:
+    """Data that is yet to be read may be larger than memory, so the user says how to read it."""
+    spread = "dask.dataframe.read_parquet(path)"
     if is_instance(value, "polars", "LazyFrame"):
-        raise TypeError(f"{argument} is a lazy frame. Pass {argument}.collect().")
-    if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:  # type: ignore[attr-defined]
-        raise TypeError(
-            f"{argument} is a lazy Dask collection. Pass {argument}.compute(), or use "
-            "gpu_pfi.integrations.dask.permutation_importance."
-        )
+        kind, loaded = "a lazy frame", f"{argument}.collect()"
+    elif is_instance(value, "pyarrow.dataset", "Dataset", "Scanner"):
+        kind, loaded = "a lazy Arrow data set", f"{argument}.to_table()"
+    elif is_instance(value, "pyarrow.parquet", "ParquetFile", "ParquetDataset"):
+        kind, loaded = "a Parquet file", f"{argument}.read()"
+    elif hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:  # type: ignore[attr-defined]
+        kind, loaded, spread = "a lazy Dask collection", f"{argument}.compute()", "X"
+    elif argument == "X" and isinstance(value, str | os.PathLike):
+        path = str(value)
+        reader = f"read_{'csv' if '.csv' in path.lower() else 'parquet'}({path!r})"
+        kind, loaded, spread = "a path", f"pandas.{reader}", f"dask.dataframe.{reader}"
+    else:
+        return
+    raise TypeError(
+        f"{argument} is {kind}. If the data fits in memory, pass {loaded}. Otherwise start a "
+        "distributed.Client(), and call "
+        f"gpu_pfi.integrations.dask.permutation_importance(model, {spread}, y)."
+    )
 
 
 def series_values(series: Any) -> Array:

@@ -1,7 +1,7 @@
 """The user's data, checked once and kept in the forms that each device needs."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from gpu_pfi.backend.devices import Device, Gpu, device_of
 from gpu_pfi.backend.memory import Budget
 from gpu_pfi.data import Table, as_table
 from gpu_pfi.data.features import Columns, resolve_features
+from gpu_pfi.data.regions import Region, with_regions
 from gpu_pfi.data.targets import RowData, Targets, Unscorable
 from gpu_pfi.options import Options
 
@@ -44,13 +45,18 @@ class Dataset:
     @staticmethod
     def checked(X: Any, y: Any, options: Options) -> "Dataset":
         """All of the user's rows, paired by position."""
-        given = as_table(X)
-        with device_of(given.gpu_index).active():
-            table, y = take_out_target(given, y)
+        table = as_table(X, y, options.axis)
+        with device_of(table.gpu_index).active():
+            if (position := target_column(y, table, options.feature_names)) is not None:
+                table, y = table.drop(position), table.column(position)
+                if (given := options.feature_names) is not None:
+                    kept = [*given[:position], *given[position + 1 :]]
+                    options = replace(options, feature_names=kept)
             check_enough_rows(table.n_rows)
             row_data = RowData.checked(y, options.sample_weight, table.n_rows).with_some_weight()
-        names, groups = resolve_features(options.features, table)
-        return Dataset(options, table, row_data, names, groups, table.n_rows)
+        regions: list[Region] = []
+        names, groups = resolve_features(options.features, table, options.feature_names, regions)
+        return Dataset(options, with_regions(table, regions), row_data, names, groups, table.n_rows)
 
     def take(self, rows: HostArray) -> "Dataset":
         with device_of(self.table.gpu_index).active():
@@ -95,14 +101,18 @@ class Dataset:
 def take_out_target(X: Any, y: Any) -> tuple[Table, Any]:
     """Where y names a column of X, return the table without it, and its values."""
     table = as_table(X)
-    if not names_a_column(y, table):
-        return table, y
-    position = Columns(table).find(y, "y")
-    return table.drop(position), table.column(position)
+    position = target_column(y, table)
+    return (table, y) if position is None else (table.drop(position), table.column(position))
 
 
-def names_a_column(y: Any, table: Table) -> bool:
-    return isinstance(y, str) or (isinstance(y, int | tuple) and Columns(table).is_name(y))
+def target_column(
+    y: Any, table: Table, feature_names: Sequence[Hashable] | None = None
+) -> int | None:
+    """The position of the column that y names; None if y is the targets themselves."""
+    if not isinstance(y, str | int | tuple):
+        return None
+    columns = Columns(table, feature_names)
+    return columns.find(y, "y") if isinstance(y, str) or columns.is_name(y) else None
 
 
 def check_enough_rows(n_rows: int) -> None:

@@ -22,7 +22,7 @@ from gpu_pfi.backend.arrays import (
     to_device_of,
     to_host,
 )
-from gpu_pfi.data.conversion import input_array
+from gpu_pfi.data.conversion import bits_of, input_array, is_bfloat16
 from gpu_pfi.data.table import Rows, Stack, Swap, Table
 
 Wrap: TypeAlias = Callable[[Array], Any]
@@ -36,27 +36,30 @@ _MUTABLE_CELLS = (list, dict, set, bytearray, np.ndarray)
 _EXACT_CELLS = frozenset({str, bytes, int, bool, datetime.date, np.str_, np.int64, np.bool_})
 
 
-def dense_table(X: Any) -> Table:
+def dense_table(X: Any, is_part: bool = False) -> Table:
+    """Only text, or a part of a dict or tuple, may have one dimension."""
     if isinstance(X, np.ma.MaskedArray):
         raise TypeError(
             "X is a masked array, whose mask models ignore. Pass X.astype(float).filled(numpy.nan)."
         )
     if isinstance(X, np.matrix):
         raise TypeError("X is a numpy.matrix. Pass numpy.asarray(X).")
-    is_tensor = is_instance(X, "torch", "Tensor")
-    if is_tensor and X.dtype == (torch := sys.modules["torch"]).bfloat16:
-        bits = input_array(X.detach().view(torch.int16), "X")
-        return _Bfloat16Table(bits, lambda buffer: _to_tensor(buffer).view(torch.bfloat16))
-    values = input_array(X, "X")
-    if is_tensor:
-        return DenseTable(values, _to_tensor)
+    bfloat16 = is_bfloat16(X)
+    values = input_array(bits_of(X) if bfloat16 else X, "X")
     if values.dtype.kind == "V":
         raise TypeError("X is a structured array. Pass pandas.DataFrame(X).")
     if values.ndim == 1 and is_text(values):
-        return _TextTable(values[:, None], _to_list if isinstance(X, Sequence) else _to_vector)
-    if hasattr(X, "__array_namespace__") and not (isinstance(X, np.ndarray) or on_gpu(X)):
-        return DenseTable(values, partial(_to_foreign, X.__array_namespace__()))
-    return DenseTable(values)
+        return _VectorTable(values[:, None], _to_list if isinstance(X, Sequence) else _to_vector)
+    wrap: Wrap = _to_array
+    if is_instance(X, "torch", "Tensor"):
+        wrap = _to_tensor
+    elif hasattr(X, "__array_namespace__") and not (isinstance(X, np.ndarray) or on_gpu(X)):
+        wrap = partial(_to_foreign, X.__array_namespace__())
+    if bfloat16:
+        wrap = partial(_from_bits, wrap, X.dtype)
+    if values.ndim == 1 and is_part:
+        return _VectorTable(values[:, None], partial(_from_column, wrap), bfloat16=bfloat16)
+    return DenseTable(values, wrap, bfloat16=bfloat16)
 
 
 def is_text(values: Array) -> bool:
@@ -96,26 +99,55 @@ def _to_foreign(library: Any, buffer: Array) -> Any:
     return library.from_dlpack(buffer.copy())
 
 
+def _from_bits(wrap: Wrap, dtype: Any, buffer: Array) -> Any:
+    return wrap(buffer).view(dtype)
+
+
+def _from_column(wrap: Wrap, buffer: Array) -> Any:
+    return wrap(buffer[:, 0])
+
+
 class DenseTable(Table):
     """An array whose first axis is the rows and whose last is the features."""
 
+    _bfloat16 = False
+    """NumPy has no bfloat16, so its bits are held as int16: they are a float32's upper half."""
+
+    _wrap: Wrap
+
     def __init__(
-        self, values: Array, wrap: Wrap = _to_array, names: Sequence[Hashable] | None = None
+        self,
+        values: Array,
+        wrap: Wrap = _to_array,
+        names: Sequence[Hashable] | None = None,
+        bfloat16: bool = False,
     ) -> None:
         check_shape(values.shape)
-        self._values = values
-        self._wrap = wrap
+        self._values, self._wrap, self._bfloat16 = values, wrap, bfloat16
         self.n_rows = len(values)
         self.named = names is not None
         self.names = range(values.shape[-1]) if names is None else names
         self.row_bytes = values.itemsize * math.prod(values.shape[1:])
         self.gpu_index = values.device.id if on_gpu(values) else None
 
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(self._values.shape[1:])
+
+    @property
+    def stored(self) -> tuple[Array, Wrap]:
+        """The array as it is held, and what puts a `buffer` in the user's kind of container."""
+        return self._values, self._wrap
+
     def view(self, rows: Rows) -> Any:
         with on_device_of(self._values):
             return self._decoded(self._rows(rows))
 
     def stack(self, rows: Rows, copies: int = 1) -> Stack:
+        return BufferStack(self.buffer(rows, copies), self._gather, self._wrap)
+
+    def buffer(self, rows: Rows, copies: int) -> Array:
+        """A private and contiguous copy of these rows, `copies` times over."""
         part = self._rows(rows)
         xp = namespace(part)
         with on_device_of(part):
@@ -124,7 +156,7 @@ class DenseTable(Table):
             else:
                 buffer = xp.empty((copies * len(part), *part.shape[1:]), part.dtype)
                 _repeat(part, buffer.reshape(copies, *part.shape))
-        return BufferStack(copy_mutable_cells(buffer), self._gather, self._wrap)
+        return copy_mutable_cells(buffer)
 
     def same(self, first: Any, second: Any) -> bool:
         return same_values(input_array(first, "X"), input_array(second, "X"))
@@ -143,26 +175,27 @@ class DenseTable(Table):
             values = self._decoded(self._values[..., position])
         return values.astype(object) if values.dtype.kind in "UST" else values
 
-    def take(self, rows: Rows) -> Table:
-        return self._with_values(self._rows(rows))
+    def take(self, rows: Rows) -> "DenseTable":
+        return self.with_values(self._rows(rows))
 
     def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> Table:
         values, moveaxis = self._rows(rows), namespace(self._values).moveaxis
         with on_device_of(values):
             columns, donors = to_device_of(columns, values), to_device_of(donors, values)
             moveaxis(values, -1, 1)[:, columns] = moveaxis(self._values, -1, 1)[donors, columns]
-        return self._with_values(values)
+        return self.with_values(values)
 
     def drop(self, position: int) -> Table:
         kept = np.delete(np.arange(len(self.names)), position)
         names = [self.names[column] for column in kept.tolist()] if self.named else None
         with on_device_of(self._values):
-            return type(self)(self._values[..., _as_index(kept, self._values)], self._wrap, names)
+            values = self._values[..., _as_index(kept, self._values)]
+        return type(self)(values, self._wrap, names, self._bfloat16)
 
-    def on_host(self) -> Table:
-        return self if self.gpu_index is None else self._with_values(to_host(self._values))
+    def on_host(self) -> "DenseTable":
+        return self if self.gpu_index is None else self.with_values(to_host(self._values))
 
-    def on_gpu(self) -> Table:
+    def on_gpu(self) -> "DenseTable":
         if self._values.dtype.kind not in "biuf" or self._values.itemsize > 8:
             return self
         import cupy
@@ -170,12 +203,13 @@ class DenseTable(Table):
         if self.gpu_index == cupy.cuda.Device().id:
             return self
         if self.gpu_index is not None:
-            return self._with_values(to_current_gpu(self._values))
+            return self.with_values(to_current_gpu(self._values))
         values = cupy.asarray(self._decoded(self._values))
         return DenseTable(values, names=self.names if self.named else None)
 
-    def _with_values(self, values: Array) -> Table:
-        return type(self)(values, self._wrap, self.names if self.named else None)
+    def with_values(self, values: Array) -> "DenseTable":
+        """A table of the same kind over another stored array."""
+        return type(self)(values, self._wrap, self.names if self.named else None, self._bfloat16)
 
     def _rows(self, rows: Rows) -> Array:
         # Indexing, unlike `numpy.take`, does not first copy an array that is not contiguous.
@@ -194,21 +228,23 @@ class DenseTable(Table):
 
     def _decoded(self, stored: Array) -> Array:
         """Stored values in a dtype that compiled code can read."""
+        if self._bfloat16:
+            return (stored.astype(np.int32) << 16).view(np.float32)
         return stored if stored.dtype.isnative else stored.astype(stored.dtype.newbyteorder())
 
 
-class _TextTable(DenseTable):
-    """A lone column of text, which models take in one dimension."""
+class _VectorTable(DenseTable):
+    """A lone column, which models take in one dimension."""
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return ()
 
     def view(self, rows: Rows) -> Any:
         return super().view(rows)[:, 0]
 
 
-class _Bfloat16Table(DenseTable):
-    """NumPy has no bfloat16, so its bits are held as int16: they are a float32's upper half."""
-
-    def _decoded(self, stored: Array) -> Array:
-        return (stored.astype(np.int32) << 16).view(np.float32)
+_TextTable = _VectorTable  # Pickles of format 1 use this name.
 
 
 class BufferStack(Stack):

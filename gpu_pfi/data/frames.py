@@ -7,9 +7,10 @@ an index or field metadata, or to leave cuDF's donors on the GPU.
 import sys
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,13 @@ from gpu_pfi.backend.arrays import (
     sole_dtype,
     to_device_of,
 )
-from gpu_pfi.data.conversion import column_names, series_values, stack_columns, without_string_views
+from gpu_pfi.data.conversion import (
+    column_names,
+    parts_of,
+    series_values,
+    stack_columns,
+    without_string_views,
+)
 from gpu_pfi.data.dense import (
     BufferStack,
     ColumnIndex,
@@ -48,10 +55,12 @@ def frame_table(frame: Any, lone: bool = False) -> Table:
     return (_CudfTable if is_instance(frame, "cudf", "DataFrame") else _ColumnarTable)(frame, lone)
 
 
-def series_table(series: Any) -> Table:
-    """A lone column of text, which the model gets as a series again."""
+def series_table(series: Any, is_part: bool = False) -> Table:
+    """A lone column of text, or a part of a dict or tuple. The model gets a series again."""
     is_cudf = is_instance(series, "cudf", "Series", "Index")
-    if not (series.dtype.kind in "OU" if is_cudf else is_text(series_values(series))):
+    if not is_part and not (
+        series.dtype.kind in "OU" if is_cudf else is_text(series_values(series))
+    ):
         check_shape((len(series),))
     if is_instance(series, "pyarrow", "Array", "ChunkedArray"):
         return frame_table(sys.modules["pyarrow"].table({"": series}), lone=True)
@@ -66,6 +75,27 @@ def check_same_order(X: Any, values: Any, argument: str) -> None:
 
     Indexes with different labels cannot be meant to pair by label, so they pass.
     """
+    for key, part in _indexed_parts(X).items():
+        _check_order(part, f"X[{key!r}]", values, argument)
+    _check_order(X, "X", values, argument)
+
+
+def check_parts_in_order(X: Any) -> None:
+    for (key, part), (later_key, later) in combinations(_indexed_parts(X).items(), 2):
+        _check_order(part, f"X[{key!r}]", later, f"X[{later_key!r}]")
+
+
+def _indexed_parts(X: Any) -> dict[Hashable, Any]:
+    """One part for each index. The columns of one frame share theirs."""
+    found: dict[Hashable, Any] = {}
+    for key, part in parts_of(X).items():
+        index = _index_of(part)
+        if index is not None and not any(index.equals(each.index) for each in found.values()):
+            found[key] = part
+    return found
+
+
+def _check_order(X: Any, name: str, values: Any, argument: str) -> None:
     own, other = _index_of(X), _index_of(values)
     if own is None or other is None or len(own) != len(other):
         return
@@ -80,13 +110,13 @@ def check_same_order(X: Any, values: Any, argument: str) -> None:
     if not shared or np.array_equal(first, second):
         return
     by_label = (
-        f"{argument}.loc[X.index]"
+        f"{argument}.loc[{name}.index]"
         if own.is_unique
-        else f"X and {argument} in one order (labels repeat, so take both from one frame)"
+        else f"{name} and {argument} in one order (labels repeat, so take both from one frame)"
     )
     raise ValueError(
-        f"{argument} has the same index labels as X in another order, so its rows could pair by "
-        f"label or by position. Pass {by_label} to pair by label, or {argument}.to_numpy() to "
+        f"{argument} has the same index labels as {name} in another order, so its rows could pair "
+        f"by label or by position. Pass {by_label} to pair by label, or {argument}.to_numpy() to "
         "pair by position."
     )
 
@@ -125,6 +155,10 @@ class _FrameTable(Table):
         self.named = not (lone and names[0] in (None, ""))
         self.names = names if self.named else range(1)
         self.gpu_index = None
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return () if self._lone else super().row_shape
 
     def view(self, rows: Rows) -> Any:
         return self._container(self._rows(rows))
@@ -245,7 +279,8 @@ class _PandasTable(_IndexedTable):
 
     def stack(self, rows: Rows, copies: int = 1) -> Stack:
         pandas = sys.modules["pandas"]
-        if type(self._frame) is not pandas.DataFrame or sole_dtype(self._dtypes) is None:
+        plain = type(self._frame) is pandas.DataFrame and not self._lone
+        if not plain or sole_dtype(self._dtypes) is None:
             return super().stack(rows, copies)
         # A frame over one buffer is an array to scikit-learn without a copy.
         part = self._rows(rows)
@@ -268,7 +303,8 @@ class _PandasTable(_IndexedTable):
         head = frame.iloc[:1]  # Its `values` are a view only if the frame is one block.
         if sole_dtype(self._dtypes) is not None and np.shares_memory(head.values, head.values):
             values = DenseTable(frame.values).mixed(rows, columns, donors).view(slice(None))
-            return frame_table(pandas.DataFrame(values, columns=frame.columns, copy=False))
+            whole = pandas.DataFrame(values, columns=frame.columns, copy=False)
+            return frame_table(whole, self._lone)
         sources, made = dict(zip(columns.tolist(), donors.T, strict=True)), {}
         for position, dtype in enumerate(self._dtypes):
             values = self._array(position)[sources.get(position, rows)]

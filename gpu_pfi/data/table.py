@@ -1,7 +1,7 @@
 """What engines know of the user's X."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -50,11 +50,30 @@ class Table(ABC):
     indexed = False
     """Whether rows have labels, which a model may read."""
 
+    irregular: str | None = None
+    """Set unless the columns are those of one frame, or the last axis of one array. Only the model
+    itself can then read a `view`, and this says why."""
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The shape of one row; for a dict or tuple, in the part that has the most dimensions."""
+        return (len(self.names),)
+
+    @property
+    def parts(self) -> Mapping[Hashable, tuple[range, "Table"]]:
+        """For a dict or tuple, the columns and the table of each part. Empty for any other X."""
+        return {}
+
+    def selector(self, position: int) -> Any:
+        """What stands for a column in `features=`."""
+        return self.names[position]
+
     @abstractmethod
     def view(self, rows: Rows) -> Any:
         """Rows for our own code to read, with no copy where that can be avoided.
 
-        Arrays of any library come as NumPy or CuPy, frames and sparse matrices as they are.
+        Arrays of any library come as NumPy or CuPy, frames and sparse matrices as they are. A dict
+        or tuple comes as one of these for each part.
         """
 
     @abstractmethod

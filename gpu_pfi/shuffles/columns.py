@@ -37,8 +37,6 @@ class Sample:
     """
 
     def __init__(self, table: Table, most_bytes: int, row_limits: tuple[int, int]) -> None:
-        import narwhals as nw
-
         n_rows = min(table.n_rows, int(np.clip(most_bytes // max(table.row_bytes, 1), *row_limits)))
         self.rows = np.random.default_rng(0).choice(table.n_rows, n_rows, replace=False)
         self.n_columns = len(table.names)
@@ -47,10 +45,7 @@ class Sample:
         container = self._part.view(slice(None))
         self.sparse = is_sparse(container)
         self._by_column = container.tocsc() if self.sparse else None
-        frame = nw.from_native(container, eager_only=True, pass_through=True)
-        dtypes = frame.schema.dtypes() if isinstance(frame, nw.DataFrame) else []
-        kinds = nw.Categorical, nw.Enum
-        self._categories = {at for at, dtype in enumerate(dtypes) if isinstance(dtype, kinds)}
+        self._categories = _categories(self._part)
 
     def column(self, position: int) -> CodedColumn:
         """The sampled rows of a column. Each step of a sequence counts as a row."""
@@ -98,6 +93,19 @@ class Sample:
         if len(distinct) == 1:
             codes = codes + 1
         return CodedColumn(codes.astype(np.int32), ordered or len(distinct) <= 2, distinct)
+
+
+def _categories(table: Table) -> set[int]:
+    """The positions of the columns whose dtype is a category."""
+    import narwhals as nw
+
+    if table.parts:
+        return {own[at] for own, part in table.parts.values() for at in _categories(part)}
+    container = table.view(slice(None))
+    frame = nw.from_native(container, eager_only=True, pass_through=True, allow_series=True)
+    frame = frame.alias("").to_frame() if isinstance(frame, nw.Series) else frame
+    dtypes = frame.schema.dtypes() if isinstance(frame, nw.DataFrame) else []
+    return {at for at, dtype in enumerate(dtypes) if isinstance(dtype, nw.Categorical | nw.Enum)}
 
 
 def ranks(codes: HostArray) -> HostArray:

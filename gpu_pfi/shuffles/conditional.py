@@ -37,12 +37,15 @@ def find_strata(table: Table, groups: Sequence[HostArray], n_jobs: int) -> list[
     None means that the other columns say nothing significant about the group. The answer depends
     on the table and the group alone.
     """
-    shape, n_columns = getattr(table.view(slice(0, 1)), "shape", ()), len(table.names)
-    if len(shape) > 2:
+    ndim, n_columns = 1 + len(table.row_shape), len(table.names)
+    if ndim > 2:
+        subject, how = "X", "features=correlated_groups(X)"
+        if table.irregular:
+            subject, how = "each part of X" if table.parts else "X", 'features={"name": [columns]}'
         raise ValueError(
-            f"conditional=True needs X to have two dimensions, but it has {len(shape)}: it "
+            f"conditional=True needs {subject} to have two dimensions, but it has {ndim}: it "
             "cannot say which rows have similar sequences. Leave conditional=False, and shuffle "
-            "related features together with features=correlated_groups(X)."
+            f"related features together with {how}."
         )
     if len(groups) > (most := max(_MOST_PAIRS // n_columns, 1)):
         raise ValueError(

@@ -82,6 +82,11 @@ def correlated_groups(X: Any, threshold: float = 0.8) -> dict[str, list[Any]]:
     if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 < threshold <= 1:
         raise ValueError(f"threshold must be a number above 0 and at most 1, got {threshold!r}.")
     table = as_table(X)
+    if table.parts and len(table.row_shape) > 1:
+        raise ValueError(
+            "correlated_groups cannot compare the columns of a part of X that has more than two "
+            "dimensions with those of other parts. Pass that part alone, and the others together."
+        )
     lowest = max(float(threshold) - _ROUNDING, float(threshold) / 2)
     sample = Sample(table, _SAMPLE_BYTES, _SAMPLE_ROWS)
     # Complete linkage never joins across a weak pair, so each linked set is clustered by itself.

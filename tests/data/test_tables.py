@@ -436,8 +436,8 @@ def test_numbers_move_to_the_gpu_with_their_names(name):
     [
         (lambda: None, TypeError, "X must be an array.*NoneType"),
         (lambda: 3.0, TypeError, "X must be an array.*float"),
-        (lambda: "data.csv", TypeError, "X must be an array.*str"),
-        (lambda: {"a": [1, 2]}, TypeError, "X must be an array.*dict"),
+        (lambda: "data.csv", TypeError, r"X is a path.*pandas.read_csv\('data.csv'"),
+        (lambda: {1, 2}, TypeError, "X must be an array.*set"),
         (lambda: np.array(3.0), ValueError, "rows and columns"),
         (lambda: [1.0, 2.0], ValueError, "single feature"),
         (lambda: pd.Series([1.0, 2.0]), ValueError, "single feature"),
