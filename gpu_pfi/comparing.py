@@ -1,24 +1,28 @@
 """Several models, or several subgroups of the rows, side by side."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray, to_host
+from gpu_pfi.backend.devices import device_of
 from gpu_pfi.data import Table, as_table, as_vector, check_same_order
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.features import Columns
+from gpu_pfi.data.loaders import gather, is_loader
 from gpu_pfi.data.targets import Unscorable
 from gpu_pfi.evaluator import by_metric, evaluator_of, prepare
 from gpu_pfi.execution.setup import metrics_of, parse_model
 from gpu_pfi.metrics.catalogue import BY_NAME
 from gpu_pfi.metrics.selection import automatic, check_classes, is_several
 from gpu_pfi.models import Model
-from gpu_pfi.options import OptionKeywords, checked_options, repeatable
+from gpu_pfi.options import OptionKeywords, checked_options, repeatable, require
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.results.comparison import By
-from gpu_pfi.shuffles.choice import sampled
+from gpu_pfi.shuffles.choice import sampled, sampled_rows
 
 
 def as_comparison(
@@ -38,7 +42,7 @@ def as_comparison(
 
 
 def compare_models(
-    models: Mapping[Any, Any], X: Any, y: Any, **options: Unpack[OptionKeywords]
+    models: Mapping[Any, Any], X: Any, y: Any = None, **options: Unpack[OptionKeywords]
 ) -> Comparison:
     """Several models on the same rows and shuffles, keyed as in `models`.
 
@@ -100,14 +104,15 @@ def _check_same_positive(results: Mapping[Any, Mapping[Hashable, Result]], data:
 
 
 def compare_subgroups(
-    model: Any, X: Any, y: Any, by: Any, **options: Unpack[OptionKeywords]
+    model: Any, X: Any, y: Any = None, by: Any = None, **options: Unpack[OptionKeywords]
 ) -> Comparison:
     """One model on each subgroup of the rows. Each entry equals a plain call on those rows.
 
     Parameters
     ----------
     model, X, y, **options
-        Those of `permutation_importance`.
+        Those of `permutation_importance`. `n_samples` is for each subgroup, so all rows of a
+        DataLoader are gathered.
     by
         A column of X, which stays a feature, or one label for each row. Rows with a missing label
         form the subgroup None.
@@ -124,12 +129,19 @@ def compare_subgroups(
     >>> list(compare_subgroups(lambda X: X[:, 0], X, X[:, 0], by=X[:, 1] > 0, metric="mse"))
     [False, True]
     """
-    check_same_order(X, by, "by")
+    require(by is not None, "by", by, "a column of X, or one label for each row")
     options = repeatable(options)
+    given = checked_options(options)
+    if is_loader(X):
+        found = gather(X, y, replace(given, n_samples=None), lambda n_rows: None)
+        X, y = found.X, found.y
+        by = by if isinstance(by, str | int | np.integer) else found.paired(by, "by")
+        if given.sample_weight is not None:
+            options["sample_weight"] = found.paired(given.sample_weight, "sample_weight")
+    check_same_order(X, by, "by")
     data = prepare(X, y, options)
-    feature_names = checked_options(options).feature_names
-    members = _members(by, as_table(X, y, data.options.axis), feature_names)
-    parsed = parse_model(model, data)
+    members = _members(by, as_table(X, y, given.axis), given.feature_names)
+    parsed = parse_model(model, _with_sampled_table(data, members.values()))
     # A wrong encoding is no fault of some subgroups.
     check_classes(metrics_of(data).values(), parsed.model, data.row_data)
     results, skipped = {}, {}
@@ -143,6 +155,19 @@ def compare_subgroups(
             f"No subgroup of `by` can be scored. The first: {next(iter(skipped.values()))}"
         )
     return as_comparison(results, data.options.metric, "subgroup", skipped)
+
+
+def _with_sampled_table(data: Dataset, subgroups: Iterable[HostArray]) -> Dataset:
+    """Parsing a model may read the table, and the rest of it may be too large to load."""
+    scored = []
+    for rows in subgroups:
+        with suppress(Unscorable):
+            chosen = sampled_rows(len(rows), data.options)
+            scored.append(rows if chosen is None else rows[chosen])
+    if sum(map(len, scored)) in (0, data.n_rows):
+        return data
+    with device_of(data.table.gpu_index).active():
+        return replace(data, table=data.table.take(np.sort(np.concatenate(scored))))
 
 
 def _members(by: Any, table: Table, feature_names: Any) -> dict[Hashable, HostArray]:

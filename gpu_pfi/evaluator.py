@@ -10,6 +10,7 @@ from gpu_pfi.backend.devices import Device
 from gpu_pfi.data import as_table, check_same_order
 from gpu_pfi.data.checksum import checksum, checksum_of_parts
 from gpu_pfi.data.dataset import Dataset, target_column
+from gpu_pfi.data.loaders import gather, is_loader
 from gpu_pfi.data.parts import has_parts
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.execution.local import run_locally
@@ -19,10 +20,10 @@ from gpu_pfi.execution.setup import metrics_of, parse_model
 from gpu_pfi.metrics import Metric
 from gpu_pfi.metrics.selection import is_several
 from gpu_pfi.models.parsed import ParsedModel
-from gpu_pfi.options import OptionKeywords, OptionsButMetric, checked_options, repeatable
+from gpu_pfi.options import OptionKeywords, Options, OptionsButMetric, checked_options, repeatable
 from gpu_pfi.pickling import Pickled, evaluator_state
 from gpu_pfi.results import Comparison, Result
-from gpu_pfi.shuffles.choice import sampled
+from gpu_pfi.shuffles.choice import sampled, sampled_rows
 
 OneMetric: TypeAlias = str | Metric | Callable[..., Any]
 SeveralMetrics: TypeAlias = list[Any] | tuple[Any, ...] | Mapping[Any, Any]
@@ -45,10 +46,8 @@ class Evaluator(Pickled, Generic[Answer]):
 
     Parameters
     ----------
-    X
-        An array, frame or sparse matrix of shape (rows, columns), on the host or a GPU.
-    y
-        The targets, or the name of a column of X.
+    X, y
+        As in `permutation_importance`. A DataLoader is gathered once, here, and never read again.
     **options
         Those of `permutation_importance`, such as `metric`, `n_repeats`, `features` and `seed`.
 
@@ -73,7 +72,7 @@ class Evaluator(Pickled, Generic[Answer]):
     def __init__(
         self: "Evaluator[Result]",
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
         metric: OneMetric = "auto",
         **options: Unpack[OptionsButMetric],
@@ -83,15 +82,16 @@ class Evaluator(Pickled, Generic[Answer]):
     def __init__(
         self: "Evaluator[Comparison]",
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
         metric: SeveralMetrics,
         **options: Unpack[OptionsButMetric],
     ) -> None: ...
 
-    def __init__(self, X: Any, y: Any, **options: Any) -> None:
+    def __init__(self, X: Any, y: Any = None, **options: Any) -> None:
         keywords = repeatable(cast(OptionKeywords, options))
-        self._start(sampled(prepare(X, y, keywords)), run_locally, (X, y, keywords))
+        source = None if is_loader(X) else (X, y, keywords)
+        self._start(sampled(prepare(X, y, keywords)), run_locally, source)
 
     def __call__(self, model: Any) -> Answer:
         """A `Result`, or a `Comparison` where `metric` is a list or a dict."""
@@ -133,10 +133,20 @@ class Evaluator(Pickled, Generic[Answer]):
 
 
 def prepare(X: Any, y: Any, options: OptionKeywords) -> Dataset:
-    """All of the user's rows, checked with the options."""
+    """All of the user's rows, checked with the options. Of a DataLoader, only the sample."""
+    if is_loader(X):
+        return _prepare_loader(X, y, checked_options(options))
     check_same_order(X, y, "y")
     check_same_order(X, options.get("sample_weight"), "sample_weight")
     return Dataset.checked(X, y, checked_options(options))
+
+
+def _prepare_loader(loader: Any, y: Any, options: Options) -> Dataset:
+    found = gather(loader, y, options, lambda n_rows: sampled_rows(n_rows, options))
+    weights = options.sample_weight
+    weights = None if weights is None else found.paired(weights, "sample_weight")
+    applied = replace(options, n_samples=None, sample_weight=weights)
+    return replace(Dataset.checked(found.X, found.y, applied), rows=found.rows)
 
 
 def evaluator_of(data: Dataset, run: Run = run_locally) -> Evaluator[Result | Comparison]:
@@ -167,12 +177,10 @@ def _checksums(X: Any, y: Any, options: OptionKeywords, rows: HostArray | None) 
         rows = None
     try:
         whole = (checksum_of_parts if has_parts(X, y) else checksum)(X, rows)
-        names: Any = options.get("feature_names")
-        may_name = isinstance(y, str | int | tuple)
-        is_name = (
-            may_name
-            and target_column(y, as_table(X, y, options.get("axis", -1)), names) is not None
-        )
+        is_name = isinstance(y, str)
+        if isinstance(y, int | tuple):
+            table, names = as_table(X, y, options.get("axis", -1)), options.get("feature_names")
+            is_name = target_column(y, table, cast(Any, names)) is not None
         watched = None if is_name else y, options.get("sample_weight")
         return [whole, *(checksum(values, rows) for values in watched if values is not None)]
     except Exception:

@@ -8,11 +8,19 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.backend.devices import Device
 from gpu_pfi.data import Swap
+from gpu_pfi.data.regions import is_region
 from gpu_pfi.data.targets import check_labels
 from gpu_pfi.evaluator import OneMetric, SeveralMetrics, evaluator_of, prepare
 from gpu_pfi.execution.setup import parse_model, table_for
 from gpu_pfi.models import Output
-from gpu_pfi.options import OPTION_NAMES, EngineName, OptionsButMetric, is_whole, require
+from gpu_pfi.options import (
+    OPTION_NAMES,
+    EngineName,
+    OptionKeywords,
+    OptionsButMetric,
+    is_whole,
+    require,
+)
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.shuffles.choice import sampled
 from gpu_pfi.shuffles.donors import Shuffles
@@ -23,20 +31,30 @@ if TYPE_CHECKING:
 
 @overload
 def permutation_importance(
-    model: Any, X: Any, y: Any, *, metric: OneMetric = "auto", **options: Unpack[OptionsButMetric]
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    metric: OneMetric = "auto",
+    **options: Unpack[OptionsButMetric],
 ) -> Result: ...
 
 
 @overload
 def permutation_importance(
-    model: Any, X: Any, y: Any, *, metric: SeveralMetrics, **options: Unpack[OptionsButMetric]
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    metric: SeveralMetrics,
+    **options: Unpack[OptionsButMetric],
 ) -> Comparison: ...
 
 
 def permutation_importance(
     model: Any,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     metric: Any = "auto",
     n_repeats: int | Literal["exact"] = 10,
@@ -73,8 +91,12 @@ def permutation_importance(
         the feature `key`, and others give `"key[column]"`. A tuple's keys are 0, 1, ... or its
         fields. A torch module gets `*X`, or `**X` where the keys are its parameters; any other
         model gets the same kind of dict or tuple.
+
+        Or a torch DataLoader of `(inputs, y)` or `(a, b, y)`. It is gathered once, keeping only
+        `n_samples` rows, and its random state and torch's are left as they were.
     y
-        The targets, paired with X by position; or the name of a column of X.
+        The targets, paired with X by position; or the name of a column of X. Leave it out for a
+        DataLoader, unless its batches are dicts: it is then the key of their targets.
     metric
         A name, a `Metric` or a scikit-learn scorer; a list or dict of them shares one pass.
         For regression: "mse", "rmse", "mae", "r2". From probabilities or decisions: "auc",
@@ -172,9 +194,11 @@ def permutations(n_rows: int, n_repeats: int, seed: int) -> HostArray:
 def plot_permuted(
     model: Any,
     X: Any,
-    y: Any,
-    feature: Hashable | list[Hashable],
+    y: Any = None,
+    feature: Any = None,
     *,
+    feature_names: Iterable[Hashable] | None = None,
+    axis: int = -1,
     n_samples: float | None = 5000,
     seed: int | None = None,
     ax: "Axes | None" = None,
@@ -185,10 +209,11 @@ def plot_permuted(
 
     Parameters
     ----------
-    model, X, y, n_samples, seed
+    model, X, y, feature_names, axis, n_samples, seed
         As in `permutation_importance`. A plain function must be wrapped in a `Predictor`.
     feature
-        The name or position of a column, or a list of them to shuffle together.
+        The name or position of a column, a list of them to shuffle together, the key of a part of
+        X, or a region.
     ax
         The matplotlib axes to draw on, which are returned. By default those of a new figure.
 
@@ -198,10 +223,12 @@ def plot_permuted(
     """
     from gpu_pfi.results.plots import draw_permuted
 
-    features: Any = [feature]
+    require(feature is not None, "feature", feature, "the name or position of a column")
+    features: Any = {"region": feature} if is_region(feature, (1,)) else [feature]
     if isinstance(feature, list):
         features = {" + ".join(map(str, feature)): feature}
-    data = sampled(prepare(X, y, {"features": features, "n_samples": n_samples, "seed": seed}))
+    options: OptionKeywords = {"features": features, "feature_names": feature_names, "axis": axis}
+    data = sampled(prepare(X, y, options | {"n_samples": n_samples, "seed": seed}))
     adapted = parse_model(model, data).model
     if adapted.off_scale:
         raise ValueError(
