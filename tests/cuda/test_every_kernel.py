@@ -1,5 +1,7 @@
 """A short run through every CUDA kernel, at awkward sizes. `make sanitize-gpu` watches it."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 from sklearn.ensemble import RandomForestClassifier
@@ -10,6 +12,7 @@ from gpu_pfi.backend.device_choice import count_gpus
 from gpu_pfi.backend.devices import Gpu
 from gpu_pfi_kernels.permutations import LARGEST_SHUFFLED
 from tests.cuda import kernels
+from tests.engines.symmetric import cases as counters
 from tests.support.engines import forcing
 
 
@@ -46,6 +49,10 @@ def check_every_kernel(monkeypatch, n_rows, n_trees):
         for kernel in "trace", "walk":
             with forcing(kernel):
                 check(*case, metric=metric)
+    if importlib.util.find_spec("catboost"):
+        check(*counters.case("two-classes", n_rows=n_rows), metric="brier")
+    else:
+        launched.add("symmetric.symmetric_margins")
     assert launched == kernels.every_kernel().keys() - kernels.CPU_ONLY
 
 

@@ -98,12 +98,11 @@ def test_infinity_may_be_xgboosts_marker_of_missing_values():
     assert_equals_loop(model.fit(X, y), X, y)
 
 
-@pytest.mark.parametrize("value", [-np.inf, -1e300])
+@pytest.mark.parametrize("value", [-np.inf, -1e300, np.inf])
 @pytest.mark.parametrize("name", ["catboost-regressor", "catboost-nan-max"])
-def test_catboost_fitted_on_minus_infinity_is_stacked_with_no_warning(name, value):
-    X, y = with_extremes(0, [value])
-    model = tree_cases.CASES[name](0)[0].fit(X, y)
-    assert "infinity" in assert_equals_loop(model, X, y, engine="stacked").engine_reason
+def test_catboost_may_be_fitted_on_infinity(name, value):
+    X, y = with_extremes(0, [value, np.nan])
+    assert_equals_loop(tree_cases.CASES[name](0)[0].fit(X, y), X, y)
 
 
 def test_a_threshold_of_nan_at_a_category_split_changes_nothing(monkeypatch):

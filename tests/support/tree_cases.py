@@ -356,6 +356,9 @@ CASES = {
     "catboost-targets": cat_regressor("values", loss_function="MultiRMSE"),
     "catboost-scale-and-bias": then(cat_regressor(), lambda m: m.set_scale_and_bias(-1.5, 0.25)),
     "catboost-stumps": cat_regressor(depth=0),
+    "catboost-depthwise": cat_regressor(grow_policy="Depthwise", nan_mode="Max"),
+    "catboost-lossguide": cat_classifier("classes", grow_policy="Lossguide", max_leaves=7),
+    "catboost-lossguide-stumps": cat_regressor(grow_policy="Lossguide", min_data_in_leaf=999),
     "catboost-binary": cat_classifier("binary"),
     "catboost-multiclass": cat_classifier("names"),
     "catboost-class-order": cat_classifier("classes", class_names=[2, 0, 1]),
@@ -462,9 +465,6 @@ UNSUPPORTED = {
         "binary", pred_early_stop=True, pred_early_stop_freq=1, pred_early_stop_margin=0.3
     ),
     "lightgbm-patched-booster": then(lgb_regressor(), lambda model: patch_predict(model.booster_)),
-    "catboost-depthwise": cat_regressor(grow_policy="Depthwise"),
-    "catboost-lossguide": cat_regressor(grow_policy="Lossguide"),
-    "catboost-categories": cat_regressor(data="categories", cat_features=["d", "e"]),
     "catboost-threshold": then(
         cat_classifier("binary"), lambda model: model.set_probability_threshold(0.6)
     ),

@@ -1,1 +1,1 @@
-"""CatBoost's symmetric trees on categories."""
+"""CatBoost's trees on categories."""
