@@ -50,7 +50,8 @@ def check_every_kernel(monkeypatch, n_rows, n_trees):
             with forcing(kernel):
                 check(*case, metric=metric)
     if importlib.util.find_spec("catboost"):
-        check(*counters.case("two-classes", n_rows=n_rows), metric="brier")
+        model = counters.unfitted("values", iterations=n_trees).fit(*counters.make_data(0, 200))
+        check(model, *counters.make_data(1, n_rows), metric="mae")
     else:
         launched.add("symmetric.symmetric_margins")
     assert launched == kernels.every_kernel().keys() - kernels.CPU_ONLY

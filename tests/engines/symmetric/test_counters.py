@@ -192,6 +192,22 @@ def test_the_drop_in_equals_scikit_learn():
     np.testing.assert_allclose(ours.importances, theirs.importances, atol=ROUNDING)
 
 
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_dask_equals_the_loop(name):
+    distributed, frames = map(pytest.importorskip, ["distributed", "dask.dataframe"])
+    from gpu_pfi.integrations.dask import permutation_importance
+
+    model, X, y = case(name)
+    parts = frames.from_pandas(X.assign(y=y), npartitions=3)
+    cluster = {"processes": False, "n_workers": 2, "host": "127.0.0.1", "protocol": "tcp"}
+    cluster |= {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    with distributed.Client(set_as_default=False, **cluster) as client:
+        options = {"metric": "mse", "n_repeats": 3, "seed": 0, "device": "cpu"}
+        result = permutation_importance(model, parts, "y", client=client, **options)
+    assert result.engine == "forest"
+    reference.assert_matches(result, squared_errors(model, X, y), ROUNDING)
+
+
 def with_cell(X, column, value):
     """In a row that the check has no reason to take."""
     X = X.astype({column: object})

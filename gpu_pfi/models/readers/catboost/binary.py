@@ -1,6 +1,6 @@
 """CatBoost's binary format: a FlatBuffer of the trees, then one for each table of counts.
 
-Its JSON export takes up to 200 times as long to write and parse, and fails on infinite borders.
+Its JSON export is far slower to write and parse, and fails on infinite borders.
 A FlatBuffer's fields go by number, and a new release may only add some at the end.
 """
 
