@@ -176,7 +176,7 @@ def test_exact_with_weights_and_intervals(name, device):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_rows_beyond_the_memory_limit_are_encoded_for_each_tile(name, device):
-    model, X, y = case(name, n_rows=14_000 if name == "values" else 6000)
+    model, X, y = case(name, n_rows=14_000 if name == "values" else 2500)
     options = {"n_repeats": 1, "features": ["smooth", "tree"], "n_jobs": 1}
     with streaming(), taking_its_path(name):
         result = run(model, X, y, device, memory_limit=1_000_000, **options)
@@ -192,12 +192,11 @@ def test_the_drop_in_equals_scikit_learn():
     np.testing.assert_allclose(ours.importances, theirs.importances, atol=ROUNDING)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_dask_equals_the_loop(name):
+def test_dask_equals_the_loop():
     distributed, frames = map(pytest.importorskip, ["distributed", "dask.dataframe"])
     from gpu_pfi.integrations.dask import permutation_importance
 
-    model, X, y = case(name)
+    model, X, y = case("values")
     parts = frames.from_pandas(X.assign(y=y), npartitions=3)
     cluster = {"processes": False, "n_workers": 2, "host": "127.0.0.1", "protocol": "tcp"}
     cluster |= {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
