@@ -40,7 +40,7 @@ class Columns:
             )
         if column in self._positions:
             return self._positions[column]
-        if len(part := self._parts.get(column, ())) == 1:
+        if len(part := self._parts.get(column, range(0))) == 1:
             return part[0]
         if part:
             raise ValueError(

@@ -33,7 +33,8 @@ def is_lazy_array(X: Any) -> bool:
 
 
 def lazy_table(X: Any) -> Table:
-    return _LazyTable(partial(read_blocks, X), range(X.shape[0]), tuple(X.shape[1:]), X.dtype)
+    n_rows, *shape = X.shape
+    return _LazyTable(partial(read_blocks, X), np.arange(n_rows), tuple(shape), X.dtype)
 
 
 def read_blocks(X: Any, rows: HostArray) -> Iterator[HostArray]:
@@ -60,9 +61,7 @@ def _scattered(X: Any, rows: HostArray) -> HostArray:
 class _LazyTable(DenseTable):
     """It reads its rows when they are first used. `take`, `drop` and `column` do not use them."""
 
-    def __init__(
-        self, read: _Read, rows: range | HostArray, shape: tuple[int, ...], dtype: Any
-    ) -> None:
+    def __init__(self, read: _Read, rows: HostArray, shape: tuple[int, ...], dtype: Any) -> None:
         check_shape((len(rows), *shape))
         super().__init__(np.empty((0, *shape), dtype))
         del self._values
@@ -88,7 +87,7 @@ class _LazyTable(DenseTable):
     def take(self, rows: Rows) -> DenseTable:
         if "_values" in vars(self):
             return super().take(rows)
-        chosen = np.asarray(self._positions)[rows if isinstance(rows, slice) else to_host(rows)]
+        chosen = self._positions[rows if isinstance(rows, slice) else to_host(rows)]
         return _LazyTable(self._read, chosen, self._shape, self._dtype)
 
     def column(self, position: int) -> Array:

@@ -108,7 +108,7 @@ def _count_if_plain(loader: Any) -> int:
         return 0
     sampler = batches.sampler
     if type(sampler) is data.SequentialSampler:
-        return len(sampler) - len(sampler) % batches.batch_size * bool(batches.drop_last)
+        return len(sampler) - (len(sampler) % int(batches.batch_size) if batches.drop_last else 0)
     shuffles = type(sampler) is data.RandomSampler and not sampler.replacement
     return len(sampler) if shuffles and len(sampler) == len(sampler.data_source) else 0
 
@@ -252,7 +252,7 @@ class _Sample:
         if is_whole(self._asked):
             return int(self._asked)
         # A fraction's last key is not known until the end, so six standard deviations are spare.
-        expected = self._asked * self.n_seen
+        expected = float(self._asked) * self.n_seen
         return math.ceil(expected + 6 * math.sqrt(expected)) + 32
 
     def shrink(self, count: int) -> HostArray:

@@ -42,6 +42,8 @@ def has_parts(X: Any, y: Any) -> bool:
         all_lists = all(isinstance(entry, list | tuple) for entry in X)
         return not all_lists or _outer_shape(y)[:1] not in [(), (len(X),)]
     (length, *_), n_rows = shapes.pop(), next(iter(_outer_shape(y)), None)
+    if length == len(X):  # A DataLoader's sample may have as few rows as it has parts.
+        return is_instance(X[0], "torch", "Tensor")
     return n_rows != len(X) if n_rows in (len(X), length) else length > len(X)
 
 

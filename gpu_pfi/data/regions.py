@@ -14,7 +14,7 @@ from gpu_pfi.backend.arrays import (
     to_device_of,
     to_host,
 )
-from gpu_pfi.data.conversion import as_array
+from gpu_pfi.data.conversion import as_array, is_series
 from gpu_pfi.data.dense import DenseTable, cell_codes, copy_mutable_cells, joint_codes
 from gpu_pfi.data.table import Rows, Stack, Swap, Table
 
@@ -48,9 +48,9 @@ def is_region(value: Any, shape: tuple[int, ...]) -> bool:
     """Whether an entry of a group can only be an index into a row of this shape."""
     if isinstance(value, tuple):
         return any(_is_basic(each) or np.ndim(each) for each in value if each is not None)
-    # A mask of one dimension would not say which axis it is for.
-    is_mask = "bool" in str(getattr(value, "dtype", "")) and np.ndim(value) >= min(len(shape), 2)
-    return _is_basic(value) or (is_mask and np.ndim(value) > 0)
+    # A series may be meant by its labels, and a mask of one dimension may be meant for any axis.
+    is_mask = "bool" in str(getattr(value, "dtype", "")) and not is_series(value)
+    return _is_basic(value) or (is_mask and np.ndim(value) >= (2 if len(shape) > 1 else 1))
 
 
 def _is_basic(index: Any) -> bool:
@@ -169,6 +169,7 @@ class _RegionStack(Stack):
         self._table, self._buffer = table, buffer
         self._own = to_device_of(own, buffer)
         self._swapped: set[tuple[tuple[int, int, int], int]] = set()
+        self._compact: dict[int, Array] = {}
 
     @contextmanager
     def swapped(self, swaps: Sequence[Swap]) -> Iterator[Any]:
@@ -181,10 +182,25 @@ class _RegionStack(Stack):
         with on_device_of(self._buffer):  # The model computes there too.
             for at, position in stale:
                 self._fill(slice(*at), position, self._own[slice(*at)])
+            if (positions := {position for _, position in wanted}) != self._compact.keys():
+                self._compact = self._make_compact(positions)
             for (at, position), donors in wanted.items():
                 self._fill(slice(*at), position, donors)
             yield self._table.base.stored[1](self._buffer)
 
     def _fill(self, at: slice, position: int, donors: Array) -> None:
         region = self._table.region(position)
-        self._buffer[(at, *region)] = self._table.gather(region, donors)
+        if (compact := self._compact.get(position)) is None:
+            self._buffer[(at, *region)] = self._table.gather(region, donors)
+        else:
+            self._buffer[(at, *region)] = compact.take(to_device_of(donors, compact), axis=0)
+
+    def _make_compact(self, positions: set[int]) -> dict[int, Array]:
+        """Repeats gather faster from a copy of a small region, which stays in the cache."""
+        table, buffer = self._table, self._buffer
+        if len(positions) != 1 or buffer.dtype.hasobject:
+            return {}
+        region = table.region(position := min(positions))
+        if 4 * table.n_rows * buffer[(slice(0, 1), *region)].size > buffer.size:
+            return {}
+        return {position: table.gather(region, np.arange(table.n_rows))}

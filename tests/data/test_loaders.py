@@ -85,6 +85,12 @@ def test_y_may_be_a_key_and_text_stays_text():
     assert_array_equal(result.scores, run((A, B), Y).scores)
 
 
+def test_as_many_rows_as_parts_are_still_parts():
+    batches = loader(lambda a, b, y: (a[0], a[1], y))
+    result = run(batches, function=lambda X: 2 * X[0] + X[1], n_samples=2, n_repeats="exact")
+    assert_allclose(result.scores, run(A, Y, n_samples=2, n_repeats="exact").scores)
+
+
 def test_only_the_rows_that_it_would_give_are_gathered():
     assert run(loader(drop_last=True)).n_rows == 48
     half = loader(sampler=data.SubsetRandomSampler(range(N // 2)))

@@ -162,6 +162,7 @@ def test_y_and_by_may_be_among_the_feature_names():
         ({"features": {"g": np.s_[:, :, :, 1:]}}, r"one row of X, whose shape is \(3, 4, 5\)"),
         ({"features": {"g": np.s_[1, 2]}}, r"\[1, 2\] for the columns, or numpy.s_\[1, 2, ...\]"),
         ({"features": {"g": np.ones(3, bool)}}, "not the name or position"),
+        ({"X": FLAT, "features": {"g": pd.Series([True] * 5)}}, "not the name or position"),
         ({"features": [np.s_[1:]]}, "for regions, pass a dict"),
         ({"features": [3], "axis": 1}, "positions run from 0 to 2"),
         ({"feature_names": ["r", "g", "b"]}, "has 3 names, but X has 5 columns .* axis="),

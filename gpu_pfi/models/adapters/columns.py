@@ -1,14 +1,15 @@
 """Whether X has the columns that a model was fitted on."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from gpu_pfi.backend.arrays import is_instance
+from gpu_pfi.data import Table
 from gpu_pfi.models.adapters.functions import Predictor
 from gpu_pfi.models.adapters.outputs import listing
 from gpu_pfi.models.base import Model
-from gpu_pfi.models.recognition import input_estimators
+from gpu_pfi.models.recognition import input_estimators, library_of
 
 
 def fitted_columns(model: Any) -> tuple[list[Hashable] | None, int | None]:
@@ -38,12 +39,47 @@ def _catboost_names(model: Any) -> dict[int, str]:
     return dict(zip(sorted(positions), model.feature_names_, strict=True))
 
 
-def check_columns(model: Model, names: Sequence[Hashable], named: bool) -> None:
-    """Raise ValueError if the model would refuse or misread these columns."""
+def check_table(model: Model, table: Table, feature_names: Sequence[Hashable] | None) -> None:
+    """Raise ValueError if the model would refuse or misread X."""
+    if table.parts:
+        _check_takes_parts(model)
+    elif table.named:
+        check_columns(model, table.names, True)
+    elif len(table.row_shape) == 1:
+        check_columns(model, table.names, False)
+        if feature_names is not None:
+            _check_order_of_names(model, feature_names)
+
+
+def _fitted_inputs(model: Model) -> Iterator[tuple[Any, Sequence[Hashable] | None, int | None]]:
+    """Each estimator that gets X itself, with the names and the count of its columns."""
     whole = model.original
     for estimator in input_estimators(whole.function if isinstance(whole, Predictor) else whole):
         own = (model.feature_names, model.n_features)
-        fitted, count = own if estimator is whole else fitted_columns(estimator)
+        yield estimator, *(own if estimator is whole else fitted_columns(estimator))
+
+
+def _check_takes_parts(model: Model) -> None:
+    for estimator, _, count in _fitted_inputs(model):
+        known = library_of(type(estimator)) in ("sklearn", "xgboost", "lightgbm", "catboost")
+        if known and count and not _reads_any_shape(estimator):
+            raise ValueError(
+                f"X is a dict or tuple of parts, but {type(estimator).__name__} was fitted on one "
+                f"table of {count} columns. Pass one frame or array, such as pandas.DataFrame(X)."
+            )
+
+
+def _check_order_of_names(model: Model, names: Sequence[Hashable]) -> None:
+    """`feature_names` may be any labels, but the model's own in another order show a mistake."""
+    for estimator, fitted, _ in _fitted_inputs(model):
+        own = [str(name) for name in fitted or ()]
+        if sorted(own) == sorted(_spelling(estimator, name) for name in names):
+            _check_names(estimator, own, names)
+
+
+def check_columns(model: Model, names: Sequence[Hashable], named: bool) -> None:
+    """Raise ValueError if the model would refuse or misread these columns."""
+    for estimator, fitted, count in _fitted_inputs(model):
         if named and is_instance(estimator, "catboost", "CatBoost"):
             if _catboost_goes_by_name(estimator, names):
                 continue
