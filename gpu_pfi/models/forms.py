@@ -36,6 +36,11 @@ class Head:
     second_class_at_zero: bool = False
     """Whether one output with a margin of exactly 0 predicts the second class."""
 
+    decide: Callable[[Array], Array] | None = None
+    label: Callable[[Array], Array] | None = None
+    """For margins that are not one for each class: new arrays of decisions, and of int32 labels
+    shaped (variants, targets, rows). `label` takes the place of `label_rule`."""
+
 
 class Form(Protocol):
     """What every flat form has."""
@@ -104,5 +109,65 @@ class Linear:
     base: HostArray
     """float64 (outputs,)."""
 
+    head: Head
+    encode: Encoder
+
+
+@dataclass(frozen=True)
+class KernelMachine:
+    """A weighted sum of kernels between a row x and stored points s, plus `base`.
+
+    With degree 0 a kernel is `exp(-sum(scales * (x - s)²))`, and otherwise
+    `(sum(scales * x * s) + constant) ** degree`.
+    """
+
+    points: HostArray
+    """float64 (points, columns)."""
+
+    scales: HostArray
+    """float64 (columns,)."""
+
+    degree: int
+    constant: float
+
+    weights: HostArray
+    """float64 (sums, points)."""
+
+    blocks: list[tuple[slice, HostArray]]
+    """Stretches of the points, such as a class's, each with the outputs that its sums add to."""
+
+    nanoseconds: float
+    """Roughly what the model itself takes for a row and a point."""
+
+    base: HostArray
+    head: Head
+    encode: Encoder
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """A margin is a mean of the targets of a row's `count` nearest points; for a classifier, the
+    summed weights of one class of one target among them."""
+
+    points: HostArray
+    """float64 (points, columns)."""
+
+    power: float
+    """The distance is Minkowski's, of this power."""
+
+    count: int
+    by_distance: bool
+    """Whether a neighbour's weight is 1 / distance. Those at distance 0 then count alone."""
+
+    targets: HostArray
+    """(points, targets): float64 values, or for a classifier the int64 outputs to add to."""
+
+    search: Callable[[HostArray], tuple[HostArray, HostArray]]
+    """The model's own distances and neighbours for encoded rows, which settle ties."""
+
+    has_tree: bool
+    """Whether that search uses a tree. If not, it may expand a Euclidean distance's square."""
+
+    base: HostArray
     head: Head
     encode: Encoder

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import Ridge
+from sklearn.neighbors import KNeighborsRegressor
+from sklearn.svm import SVR
 
 import gpu_pfi
 from gpu_pfi.backend.device_choice import count_gpus
@@ -38,6 +40,10 @@ def check_every_kernel(monkeypatch, n_rows, n_trees):
     y = X[:, 0] * X[:, 1] + X[:, 2]
     check(Ridge().fit(X, y), X, y, metric="mse", n_repeats=1)
     check(Ridge().fit(X, y), X[:n_rows], y[:n_rows], metric="mae", features={0: [0, 1], 1: [2]})
+    for model, engine in (SVR(), "kernel"), (KNeighborsRegressor(weights="distance"), "neighbours"):
+        model.fit(X[-3 * n_rows :], y[-3 * n_rows :])
+        few = slice(n_rows // 3)
+        check(model, X[few], y[few], engine=engine, features={0: [0, 2], 1: [1]})
 
     X[rng.random(X.shape) < 0.1] = np.nan
     forest = RandomForestClassifier(n_trees, max_depth=4, random_state=0).fit(X, y > 0)

@@ -1,12 +1,11 @@
 """The engines of kernel machines and neighbours."""
 
-from gpu_pfi.engines.base import Engine, Job
-from gpu_pfi.models.parsed import ParsedModel
+from functools import partial
 
+from gpu_pfi.engines.distances.machines import KernelEngine
+from gpu_pfi.engines.distances.neighbours import NeighboursEngine
+from gpu_pfi.engines.from_form import from_form
+from gpu_pfi.models.forms import KernelMachine, Neighbours
 
-def kernel_engine(parsed: ParsedModel, job: Job) -> Engine | None:
-    return None
-
-
-def neighbours_engine(parsed: ParsedModel, job: Job) -> Engine | None:
-    return None
+kernel_engine = partial(from_form, KernelMachine, KernelEngine)
+neighbours_engine = partial(from_form, Neighbours, NeighboursEngine)
