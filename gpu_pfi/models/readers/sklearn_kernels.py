@@ -117,7 +117,7 @@ def _read_support_vector_classifier(model: Any) -> KernelMachine | Linear:
     if n_classes == 2:
         return _read_libsvm(model, -1, Head(np.float64, link, "margin", second_class_at_zero=True))
     label = partial(pairwise.labels, break_ties=model.break_ties)
-    head = Head(np.float64, link, decide=pairwise.decisions, label=label)
+    head = Head(np.float64, link, "margin", decide=pairwise.decisions, label=label)
     # A class's support vectors have a weight against each other class in turn.
     firsts, seconds = np.triu_indices(n_classes, 1)
     blocks = [
