@@ -9,7 +9,6 @@ from itertools import combinations
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of
-from gpu_pfi.models import links
 
 LEAST_PROBABILITY, TOLERANCE, MOST_SWEEPS = 1e-7, 0.005, 100
 """libsvm's own. Its iteration stops so early that the exact solution would not agree with it."""
@@ -43,11 +42,16 @@ def labels(margins: Array, break_ties: bool) -> Array:
 
 
 def probabilities(margins: Array, slopes: HostArray, offsets: HostArray) -> Array:
-    """From each pair's sigmoid, which is the chance of its first class."""
+    """From each pair's sigmoid, which is the chance of its first class.
+
+    It rounds where libsvm does. Rows far from all support vectors differ only in their last bits,
+    and those then decide their ranks.
+    """
     xp, (n_variants, n_pairs, n_rows) = namespace(margins), margins.shape
     margins *= to_device_of(slopes[:, None], margins)
     margins += to_device_of(offsets[:, None], margins)
-    chances = links.sigmoid(margins).swapaxes(0, 1).reshape(n_pairs, -1)
+    odds = xp.exp(-abs(margins))
+    chances = (xp.where(margins > 0, 1, odds) / (1 + odds)).swapaxes(0, 1).reshape(n_pairs, -1)
     xp.clip(chances, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY, out=chances)
     coupled = xp.empty((_n_classes(margins), n_variants * n_rows))
     step = ROWS_AT_ONCE["numpy" if xp is np else "cupy"]
@@ -67,8 +71,8 @@ def _couple(chances: Array, out: Array) -> None:
         matrix[first, second] = matrix[second, first] = chance * (chance - 1)
     rows, shares = xp.arange(n_rows), xp.full(out.shape, 1 / n_classes)
     for _ in range(max(MOST_SWEEPS, n_classes)):
-        slopes = sum(matrix[at] * shares[at] for at in range(n_classes))
-        level = sum(slopes * shares)
+        slopes: Array = sum(matrix[at] * shares[at] for at in range(n_classes))
+        level: Array = sum(slopes * shares)
         going = xp.flatnonzero(abs(slopes - level).max(axis=0) >= TOLERANCE / n_classes)
         if len(going) < len(rows):
             out[:, rows] = shares
@@ -79,7 +83,7 @@ def _couple(chances: Array, out: Array) -> None:
         for at in range(n_classes):
             move = (level - slopes[at]) / matrix[at, at]
             total = 1 + move
-            level = (level + move * (move * matrix[at, at] + 2 * slopes[at])) / total**2
+            level = (level + move * (move * matrix[at, at] + 2 * slopes[at])) / total / total
             slopes = (slopes + move * matrix[at]) / total
             shares[at] += move
             shares /= total

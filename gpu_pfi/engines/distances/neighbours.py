@@ -30,6 +30,9 @@ FEW_TIES, MANY_TIES = 0.03, 0.3
 
 SAMPLED_ROWS, SAMPLED_FEATURES = 32, 8
 
+ROWS_IN_A_PRODUCT = 8
+"""BLAS rounds the rows left over from such blocks differently, so the model is given none."""
+
 WEIGHT_DIGITS = 1e7
 """A neighbour's squared distance must be this many times the bound on the model's rounding."""
 
@@ -216,6 +219,7 @@ class NeighboursEngine(PointsEngine):
         # A row that a shuffle leaves as it was, or gives one value twice, comes many times.
         as_bytes = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}")[:, 0]
         _, first, inverse = np.unique(as_bytes, return_index=True, return_inverse=True)
+        first = np.resize(first, -(-len(first) // ROWS_IN_A_PRODUCT) * ROWS_IN_A_PRODUCT)
         with one_openmp_thread():
             parts = blocks(len(first), self.job.batch_size or len(first))
             found = zip(*(self._model.search(rows[first[part]]) for part in parts), strict=True)

@@ -34,7 +34,7 @@ class PointsEngine(MarginEngine):
 
     def __init__(self, job: Job, form: KernelMachine | Neighbours, split: Split | None) -> None:
         super().__init__(job, form, split)
-        self.n_points, self.width = form.points.shape
+        self.n_points, self.width = map(int, form.points.shape)
         scratch = 16 * (CHUNK * (self.width + 5) + self.n_points)  # The most that a team needs.
         if job.engine == "auto" and form.points.nbytes + scratch > job.budget.left // 2:
             raise Unsupported("a copy of the model's rows would not fit in memory_limit")
