@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from gpu_pfi.backend.memory import Budget
 from gpu_pfi.data import Table
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.targets import Loss, Targets
+from gpu_pfi.errors import Unsupported
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.models.recognition import may_use_gpu
@@ -25,6 +26,10 @@ Predictions: TypeAlias = dict[Output, Array]
 
 Predict: TypeAlias = Callable[[slice, Array], Predictions]
 """From some rows, and their donors as a `Draw` gives them."""
+
+
+class WrapperRefusal(Unsupported):
+    """Why a wrapper or a part of it is slow. It says more than that no reader knows the wrapper."""
 
 
 @dataclass
@@ -45,11 +50,11 @@ class Job:
     budget: Budget
 
     engine: str
-    """The name of the engine to build, or "auto"."""
+    """The name of the engine to build, or "auto". Names joined with "+" are a wrapper's."""
 
     n_processes: int
 
-    rounding: float | None = None
+    rounding: Any = None
     """An `Engine.rounding` to copy. Workers must agree on it, or equal rows would not tie."""
 
     original: "Job | None" = None
@@ -124,8 +129,15 @@ class Engine(ABC):
     batch: int
     """How many (variant, row) pairs to work on at once."""
 
-    rounding: float | None = None
-    """A choice that it made from its rows, and that the last bits of its predictions depend on."""
+    rounding: Any = None
+    """A choice that it made from its rows, and that the last bits of its predictions depend on.
+    For a wrapper it is a tuple, with the name and the rounding of each part's engine."""
+
+    precision: Any = np.float64
+    """The dtype whose rounding its predictions carry, if that is coarser than their own."""
+
+    refusal: Unsupported | None = None
+    """Why no faster engine serves the model, or a part of it."""
 
     good_rows = 1
     """Below this many rows, a tile had better lose variants."""

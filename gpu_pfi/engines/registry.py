@@ -1,11 +1,11 @@
 """Which engine serves a model. A new engine is a folder, and a line in `ENGINES`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from gpu_pfi.engines.base import Engine, Job
+from gpu_pfi.engines.base import Engine, Job, WrapperRefusal
 from gpu_pfi.engines.composed.builder import composed_engine
 from gpu_pfi.engines.distances.builder import kernel_engine, neighbours_engine
 from gpu_pfi.engines.forest.engine import ForestEngine
@@ -15,7 +15,7 @@ from gpu_pfi.engines.networks.builder import network_engine
 from gpu_pfi.engines.stacked.engine import StackedEngine
 from gpu_pfi.engines.steps.builder import steps_engine
 from gpu_pfi.engines.symmetric.builder import symmetric_engine
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models.forms import Forest, Linear
 from gpu_pfi.models.parsed import ParsedModel
 
@@ -32,22 +32,35 @@ class Built(NamedTuple):
     engine: Engine
 
     refusal: Unsupported | None
-    """Why no faster engine serves."""
+    """Why the model or a part of it is on the stacked engine, or how a faster engine failed."""
 
 
 def build(parsed: ParsedModel, job: Job) -> Built:
     """The first engine that `job.engine` allows and that serves. Raises `Unsupported` if none."""
-    refusal = None
+    refusals: dict[str, Unsupported] = {}
     for name, builder in ENGINES:
         if name != ANY and job.engine not in ("auto", name):
             continue
         try:
             # An engine that refuses gives back what it had reserved.
             if engine := builder(parsed, replace(job, budget=job.budget.copy())):
-                return Built(engine, refusal)
+                telling = _most_telling([engine.refusal, *refusals.values()])
+                is_slow = "stacked" in engine.name.split("+")
+                engine.refusal = telling if is_slow or isinstance(telling, EngineFailure) else None
+                return Built(engine, engine.refusal)
         except Unsupported as reason:
-            refusal = refusal or reason.without_traceback()
+            refusals.setdefault(str(reason), reason.without_traceback())
+    refusal = _most_telling(list(refusals.values()))
     raise refusal or Unsupported(f"it is a {type(parsed.form).__name__.lower()} model")
+
+
+def _most_telling(refusals: Sequence[Unsupported | None]) -> Unsupported | None:
+    """A failure must be warned of. Otherwise the last counts, as the first may only say that the
+    model has no flat form, and the later ones come from the builders of its own kind."""
+    for kind in EngineFailure, WrapperRefusal, Unsupported:
+        if found := [refusal for refusal in refusals if isinstance(refusal, kind)]:
+            return found[-1]
+    return None
 
 
 def _build_part(parsed: ParsedModel, job: Job) -> Engine:

@@ -4,13 +4,14 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from gpu_pfi.backend.device_choice import choose_device
+from gpu_pfi.backend import device_choice
 from gpu_pfi.backend.devices import Device, device_of
 from gpu_pfi.backend.memory import Budget
 from gpu_pfi.data import Table
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.engines.base import Job
-from gpu_pfi.errors import Unsupported, is_out_of_memory
+from gpu_pfi.engines.composed.builder import forms_in
+from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.metrics import selection
 from gpu_pfi.metrics.base import CallingScorer, Definition, Scorer
 from gpu_pfi.models import Model, adapt, check_columns
@@ -73,11 +74,15 @@ def parse_model(model: Any, data: Dataset) -> ParsedModel:
 
 def device_for(parsed: ParsedModel, data: Dataset) -> Device:
     model, table, options = parsed.model, data.table, data.options
-    fast = options.engine != "stacked" and not isinstance(parsed.form, Unsupported)
     given = model.gpu == "as given" and table.gpu_index is not None
     resident = table.gpu_index if model.gpu_index is None else model.gpu_index
     size = data.n_rows * len(data.groups) * (10 if options.exact else options.n_repeats)
-    return choose_device(options.device, resident, fast or given or model.gpu == "able", size)
+    # Looking inside a wrapper takes time, so that is left out where no GPU could be chosen.
+    is_large = size >= device_choice.SMALLEST_GPU_JOB
+    matters = resident is not None or (is_large and device_choice.count_gpus() > 0)
+    fast = matters and options.engine != "stacked" and any(forms_in(parsed, table.names))
+    able = fast or given or model.gpu == "able"
+    return device_choice.choose_device(options.device, resident, able, size)
 
 
 def bind_metrics(model: Model, data: Dataset, device: Device) -> list[Scorer]:

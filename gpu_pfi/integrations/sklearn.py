@@ -22,6 +22,7 @@ from gpu_pfi.backend.threads import ONE_BLAS_THREAD
 from gpu_pfi.data import Table, as_table
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.targets import Unscorable
+from gpu_pfi.engines.composed.builder import forms_in
 from gpu_pfi.engines.stacked.calling import Call, Caller, answer_shuffles
 from gpu_pfi.errors import NotFinite, describe, warn_of_fallback
 from gpu_pfi.evaluator import by_metric, evaluator_of
@@ -189,7 +190,8 @@ def _on_engines(
         return None  # scikit-learn accepts more, such as one row or negative weights.
     # The engines run a metric that is not built in on one thread, and workers on all.
     on_one_thread = not all(each.thread_safe for each in bound)
-    if n_jobs > 1 and on_one_thread and not isinstance(parsed.form, Forest):
+    forests = (form for form in forms_in(parsed, table.names) if isinstance(form, Forest))
+    if n_jobs > 1 and on_one_thread and not any(forests):
         return None
     # Score the baseline first, so that bad input raises scikit-learn's own error. BLAS threads
     # would spin on for 0.1 s afterwards, beside a fast engine's own.

@@ -66,7 +66,7 @@ class Settings:
     engine: str
     device: str
     limit: int | None
-    rounding: float | None = None
+    rounding: Any = None
 
 
 class Trial(NamedTuple):
