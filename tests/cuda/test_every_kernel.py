@@ -4,7 +4,7 @@ import importlib.util
 
 import numpy as np
 import pytest
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import AdaBoostRegressor, RandomForestClassifier
 from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.svm import SVR
@@ -44,6 +44,8 @@ def check_every_kernel(monkeypatch, n_rows, n_trees):
         model.fit(X[-3 * n_rows :], y[-3 * n_rows :])
         few = slice(n_rows // 3)
         check(model, X[few], y[few], engine=engine, features={0: [0, 2], 1: [1]})
+    boosted = AdaBoostRegressor(n_estimators=n_trees, random_state=0).fit(X, y)
+    check(boosted, X[:n_rows], y[:n_rows], metric="mae")
 
     X[rng.random(X.shape) < 0.1] = np.nan
     forest = RandomForestClassifier(n_trees, max_depth=4, random_state=0).fit(X, y > 0)

@@ -41,6 +41,7 @@ def client():
         distributed.LocalCluster(
             n_workers=2,
             threads_per_worker=1,
+            protocol="tcp",
             host="127.0.0.1",
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # its usual port may be taken

@@ -287,13 +287,13 @@ def mixing_in_a_branch():
     return make_pipeline(columns, Ridge())
 
 
-@case("stacked", dense)
+@case("linear", dense)
 def transformed_target():
     inner = make_pipeline(prep.StandardScaler(), Ridge())
     return TransformedTargetRegressor(inner, func=np.arcsinh, inverse_func=np.sinh)
 
 
-@case("stacked", dense)
+@case("linear", dense)
 def transformed_target_last():
     last = TransformedTargetRegressor(Ridge(), func=np.arcsinh, inverse_func=np.sinh)
     return make_pipeline(prep.StandardScaler(), last)

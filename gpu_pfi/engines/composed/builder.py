@@ -28,7 +28,7 @@ def composed_engine(build: Build, parsed: ParsedModel, job: Job) -> Engine | Non
     if not isinstance(parsed.form, Unsupported):
         return None  # This is the one forest that its trees were read as.
     wrapper = steps[0][1]
-    if job.engine in ("auto", "forest") and job.rounding is None:
+    if job.engine in ("auto", "forest") and not isinstance(job.rounding, tuple):
         try:
             if forest := _one_forest(parsed, wrapper, job.table.names):
                 return build(forest, replace(job, engine="forest"))
@@ -102,7 +102,7 @@ def _members(
     whole, host = job, job.for_model(parsed.model).table
     table = _converted(composition.convert, host, job) if composition.convert else None
     # On a cluster, each part gets the engine and the rounding that it had in the trial.
-    agreed = job.rounding if isinstance(job.rounding, tuple) else None
+    agreed = job.rounding if composition.combine else [(job.engine, job.rounding)]
     for number, part in enumerate(composition.parts):
         engine_name, rounding = agreed[number] if agreed else (job.engine, None)
         width = job.width if part.model.classes is None else max(len(part.model.classes), 2)

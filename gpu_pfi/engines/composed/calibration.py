@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu
+from gpu_pfi.backend.arrays import Array, namespace, on_gpu
 from gpu_pfi.engines.base import Predictions, WrapperRefusal
 from gpu_pfi.engines.composed import parts as p
 from gpu_pfi.models import Output, links
@@ -40,11 +40,14 @@ def calibrated(model: Any, outputs: p.Outputs) -> p.Composition:
         parts.append(p.part(name, fold.estimator, [output]))
         pieces.append(_Fold(fold, output, by_logits))
 
-    def combine(answers: list[Predictions]) -> p.Combined:
-        folds = [piece(answer) for piece, answer in zip(pieces, answers, strict=True)]
-        return p.mean_probability(folds, outputs)
+    def combine(answers: list[Predictions], literal: bool = False) -> p.Combined:
+        folds = [piece(answer, literal) for piece, answer in zip(pieces, answers, strict=True)]
+        if model.method != "isotonic":
+            return p.mean_probability(folds, outputs, literal)
+        # Whole levels may be tied, and a score's rounding does not move it off its level.
+        return p.Combined(p.mean_probability(folds, outputs, len(folds) > 1).predictions)
 
-    return p.Composition(parts, combine)
+    return p.Composition(parts, combine, literal=partial(combine, literal=True))
 
 
 class _Fold:
@@ -55,7 +58,7 @@ class _Fold:
         self._positions = np.searchsorted(fold.classes, fold.estimator.classes_).tolist()
         if len(self._positions) < min(self._n_classes, 3):
             raise WrapperRefusal("one of its folds was fitted on too few of the classes")
-        self._curves: list[Callable[[Array], Array]] = []
+        self._curves: list[Callable[[Array, bool], Array]] = []
         if fold.method == "temperature":
             self._factor = float(fold.calibrators[0].beta_)
         elif fold.method == "isotonic":
@@ -63,7 +66,7 @@ class _Fold:
         else:
             self._curves = [partial(_sigmoid, each.a_, each.b_) for each in fold.calibrators]
 
-    def __call__(self, answer: Predictions) -> Array:
+    def __call__(self, answer: Predictions, literal: bool) -> Array:
         scores = answer[self._output]
         xp = namespace(scores)
         if self._n_classes == 2:
@@ -76,10 +79,10 @@ class _Fold:
         if self._by_logits and self._method == "sigmoid":
             scores = xp.log(scores / (1 - scores))
         if self._n_classes == 2:
-            return self._curves[0](scores)
+            return self._curves[0](scores, literal)
         made = xp.zeros((len(scores), self._n_classes, scores.shape[2]))
         for column, (position, curve) in enumerate(zip(self._positions, self._curves, strict=True)):
-            made[:, position] = curve(scores[:, column])
+            made[:, position] = curve(scores[:, column], literal)
         made += made.sum(axis=1, keepdims=True) == 0
         made /= made.sum(axis=1, keepdims=True)
         return made
@@ -95,7 +98,7 @@ class _Fold:
         return (links.sigmoid if binary else links.softmax)(self._factor * scores)
 
 
-def _sigmoid(slope: float, intercept: float, scores: Array) -> Array:
+def _sigmoid(slope: float, intercept: float, scores: Array, literal: bool) -> Array:
     margins = scores.astype(np.float64)
     margins *= -slope
     margins -= intercept
@@ -105,8 +108,8 @@ def _sigmoid(slope: float, intercept: float, scores: Array) -> Array:
 class _Isotonic:
     """A line through knots, which is flat for most of its length.
 
-    Rows with the leaves of a calibration row lie on a knot. The line is made flat within rounding
-    of each, or the steep rise beside it would part those rows from the others on their level.
+    Rows with the leaves of a calibration row lie on a knot. A score within rounding of one counts
+    as on it, or the steep rise beside it would part those rows from the others on their level.
     """
 
     def __init__(self, fitted: Any, output: Output) -> None:
@@ -115,8 +118,11 @@ class _Isotonic:
         sizes = np.maximum(abs(knots), 1.0 if output == "decision" else 1e-30)
         reach = KNOT_ROUNDING[fitted.X_thresholds_.itemsize] * sizes
         reach = np.minimum(reach, np.minimum(gaps[:-1], gaps[1:]) / 3)
-        self._knots: HostArray = np.stack([knots - reach, knots + reach], axis=1).ravel()
-        self._heights = np.repeat(fitted.y_thresholds_.astype(np.float64), 2)
+        self._literal = knots, fitted.y_thresholds_.astype(np.float64)
+        around = knots[:, None] + reach[:, None] * [-1.1, -1, 1, 1.1]
+        heights = np.interp(around, *self._literal)
+        heights[:, 1:3] = self._literal[1][:, None]
+        self._knots, self._heights = around.ravel(), heights.ravel()
         self._low, self._high = self._knots[0], self._knots[-1]
         self._scale = GRID_CELLS / (self._high - self._low)
         # The line never turns, so it is flat wherever two heights are equal. A cell's neighbours
@@ -125,11 +131,10 @@ class _Isotonic:
         heights = np.interp(edges, self._knots, self._heights)
         self._levels = np.where(heights[:-3] == heights[3:], heights[:-3], np.nan)
 
-    def __call__(self, scores: Array) -> Array:
-        if on_gpu(scores):
-            xp = namespace(scores)
-            knots, heights = xp.asarray(self._knots), xp.asarray(self._heights)
-            return xp.interp(xp.ascontiguousarray(scores, np.float64), knots, heights)
+    def __call__(self, scores: Array, literal: bool) -> Array:
+        if literal or on_gpu(scores):
+            xp, line = namespace(scores), self._literal if literal else (self._knots, self._heights)
+            return xp.interp(xp.ascontiguousarray(scores, np.float64), *map(xp.asarray, line))
         # A search mispredicts a branch at each step, and takes five times as long as a look-up.
         flat = np.ravel(scores)
         cells = np.clip(flat, self._low, self._high, dtype=np.float64)

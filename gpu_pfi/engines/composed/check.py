@@ -63,7 +63,8 @@ def check_composition(
             return
         # Either the last piece is wrong, or it magnifies rounding. The parts' own code tells which.
         plain = [each._replace(engine=plain_engine(each.job, each.model)) for each in members]
-        wrong = _differing(theirs, predictions(ComposedEngine(job, model, composition, plain)))
+        literal = composition._replace(combine=composition.literal or composition.combine)
+        wrong = _differing(theirs, predictions(ComposedEngine(job, model, literal, plain)))
     if wrong:
         # Unknown code may be random, or write to the rows that the next part gets.
         kind = EngineFailure if known else WrapperRefusal
@@ -83,5 +84,8 @@ def _differing(theirs: Predictions, ours: Predictions) -> float:
             return 1.0
         if not agree(first, second, np.float32):
             apart = ~(abs(first - second) <= 1e-4 * np.ptp(first, axis=0))
-            shares.append(max(int(apart.any(axis=1).sum()), 1) / len(first))
+            count = int(apart.any(axis=1).sum())
+            if first.dtype.kind == "f":  # A row counts once for all shuffles that leave it alone.
+                count = len(np.unique(first[apart.any(axis=1)], axis=0))
+            shares.append(max(count, 1) / len(first))
     return max(shares)

@@ -19,7 +19,7 @@ from gpu_pfi.engines.stacked.engine import StackedEngine, not_finite
 from gpu_pfi.models import Model
 from gpu_pfi.shuffles.donors import BASELINE, Distinct, Donors, Variants
 
-COMBINED_AT_ONCE = {"cpu": 1 << 16, "gpu": 1 << 26}
+COMBINED_AT_ONCE = {"cpu": 1 << 15, "gpu": 1 << 26}
 """Predictions. On the CPU, the last piece's arrays then stay in the cache."""
 
 MOST_SHARES = 4
@@ -52,7 +52,7 @@ class ComposedEngine(Engine):
         self, job: Job, model: Model, composition: Composition, members: Sequence[Member]
     ) -> None:
         super().__init__(job)
-        self._composition = composition
+        self._composition, self._threaded = composition, False
         self._parts = parts = [member.engine for member in members]
         self._own = [
             ties.OwnPredictions(member.job, member.model)
@@ -75,7 +75,7 @@ class ComposedEngine(Engine):
         self._most_called = (composition.calls and job.batch_size) or None
         self._at_once = self._most_called or COMBINED_AT_ONCE[job.device.kind]
         if composition.passthrough:  # Each prediction then comes with a whole row.
-            self._at_once = min(self._at_once, 64 * COMBINED_AT_ONCE["cpu"] // job.table.row_bytes)
+            self._at_once = min(self._at_once, 128 * COMBINED_AT_ONCE["cpu"] // job.table.row_bytes)
 
     def kernel(self, exact: bool) -> str:
         kernels = {name for part in self._parts for name in part.kernel(exact).split("+")}
@@ -143,8 +143,6 @@ class ComposedEngine(Engine):
                 self._threaded = True
             yield
 
-    _threaded = False
-
     def raise_faults(self) -> None:
         for part in self._parts:
             part.raise_faults()
@@ -201,12 +199,12 @@ class ComposedEngine(Engine):
                     shape = n_variants, *values.shape[1:]
                     made[output] = self.workspace.array(output, shape, values.dtype)
                 made[output][at] = values
-            if lead is not None and any(self._own):
+            if lead is not None:
                 near_tie = self.workspace.array("near a tie", (n_variants, n_rows), np.bool_)
                 near_tie[at] = lead[:, 0] <= ties.ROUNDING[np.dtype(self.precision).itemsize]
         if near_tie is not None and near_tie.any():
             self._decide_ties(made["label"], near_tie, tile, answers, places)
-        if "value" in made and self._composition.combine and len(self._parts) == 1:
+        if "value" in made:
             finite = self.device.xp.isfinite(made["value"]).reshape(n_variants, -1).all(axis=1)
             for feature in tile.variants.feature[~to_host(finite)][:1].tolist():
                 raise not_finite("The model predicts NaN or infinity", feature, self.job.names)
@@ -239,7 +237,7 @@ class ComposedEngine(Engine):
         places: list[Array | None],
     ) -> None:
         """Make these labels again, from what the parts' own code predicts for their rows."""
-        put, combine = self.device.put, self._composition.combine
+        put, combine = self.device.put, self._composition.literal or self._composition.combine
         assert combine is not None
         tied = to_host(self.device.xp.flatnonzero(near_tie))
         n_rows = near_tie.shape[1]

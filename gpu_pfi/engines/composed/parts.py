@@ -55,6 +55,9 @@ class Composition(NamedTuple):
     passthrough: bool = False
     """Whether `combine` also takes the shuffled rows, one variant after another."""
 
+    literal: Combine | None = None
+    """For the parts' own predictions, where `combine` does not round just as the model does."""
+
 
 def part(name: str, estimator: Any, outputs: Iterable[Output], **selection: Any) -> Part:
     model, outputs = adapt(estimator), frozenset(outputs)
@@ -95,11 +98,15 @@ def average(arrays: list[Array], weights: Any = None) -> Array:
     return total
 
 
-def mean_probability(arrays: list[Array], outputs: Outputs, weights: Any = None) -> Combined:
-    if "label" in outputs or any(each.shape[1] > 1 for each in arrays):
+def mean_probability(
+    arrays: list[Array], outputs: Outputs, literal: bool, weights: Any = None
+) -> Combined:
+    """With `literal`, even the first of two classes has its own mean, as in the model."""
+    if (literal and "label" in outputs) or any(each.shape[1] > 1 for each in arrays):
         arrays = [both_classes(each) for each in arrays]
-    mean = average(arrays, weights)
-    return with_labels({"probability": mean}, mean, outputs)
+    mean = arrays[0] if len(arrays) == 1 and weights is None else average(arrays, weights)
+    is_lone = mean.shape[1] == 1 and "label" in outputs
+    return with_labels({"probability": mean}, mean - 0.5 if is_lone else mean, outputs)
 
 
 def with_labels(predictions: Predictions, scores: Array, outputs: Outputs) -> Combined:
@@ -108,13 +115,17 @@ def with_labels(predictions: Predictions, scores: Array, outputs: Outputs) -> Co
         return Combined(predictions)
     if scores.shape[1] == 1:
         return Combined(predictions | {"label": (scores > 0).astype(np.int32)}, abs(scores))
-    xp, best, second = namespace(scores), scores[:, :1], None
-    labels = xp.zeros(best.shape, np.int32)
-    for position in range(1, scores.shape[1]):
+    xp, pair = namespace(scores), (scores[:, :1], scores[:, 1:2])
+    labels, best, second = (
+        (pair[1] > pair[0]).astype(np.int32),
+        xp.maximum(*pair),
+        xp.minimum(*pair),
+    )
+    for position in range(2, scores.shape[1]):
         rival = scores[:, position : position + 1]
         xp.maximum(labels, (rival > best) * np.int32(position), out=labels)
-        beaten, best = xp.minimum(best, rival), xp.maximum(best, rival)
-        second = beaten if second is None else xp.maximum(second, beaten)
+        xp.maximum(second, xp.minimum(best, rival), out=second)
+        xp.maximum(best, rival, out=best)
     return Combined(predictions | {"label": labels}, best - second)
 
 

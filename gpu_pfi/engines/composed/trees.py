@@ -96,14 +96,18 @@ def _median(model: Any, forest: Forest) -> Forest | None:
     numbers = np.where(is_leaf, np.cumsum(is_leaf) - 1 - firsts[tree], 0)
     # Whole weights give the same sums in any order.
     whole = np.rint(weights / weights.sum() * 2.0**60).astype(np.int64)
-    leaves = Leaves(forest.leaf_values[is_leaf, 0], firsts, whole, bits, WORD_BITS // bits)
+    values = forest.leaf_values[is_leaf, 0]
+    order = np.argsort(values)
+    fields = np.stack([word[tree], bits * field[tree], numbers, whole[tree]], axis=1)[is_leaf]
+    arrays = values[order], fields[order], np.argsort(order), firsts
+    sizes = (int(whole.sum()) + 1) // 2, bits, WORD_BITS // bits
 
     def link(margins: Array) -> Array:
         device = device_of(margins.device.id if on_gpu(margins) else None)
         n_variants, _, n_rows = margins.shape
         medians = device.xp.empty((n_variants, 1, n_rows))
-        own = Leaves(*map(device.put, leaves[:3]), *leaves[3:])
-        device.run_threads(weighted_median, n_rows, own, device.put(margins), medians)
+        leaves = Leaves._make([*map(device.put, arrays), *sizes])
+        device.run_threads(weighted_median, n_rows, leaves, device.put(margins), medians)
         return medians
 
     return replace(

@@ -53,7 +53,7 @@ def _elimination(model: Any, outputs: p.Outputs) -> p.Composition:
 
 def _transformed_target(model: Any, outputs: p.Outputs) -> p.Composition:
     transformer, parts = model.transformer_, [p.part("regressor_", model.regressor_, outputs)]
-    known = all(map(is_plain, parts_of(transformer)))
+    known, restore = all(map(is_plain, parts_of(transformer))), transformer.inverse_transform
     if exact_class(transformer) == "FunctionTransformer":
         inverse = transformer.inverse_func
         known = inverse is None or (is_elementwise(inverse) and not transformer.inv_kw_args)
@@ -63,17 +63,31 @@ def _transformed_target(model: Any, outputs: p.Outputs) -> p.Composition:
 
             def apply(answers: list[Predictions]) -> p.Combined:
                 values = answers[0]["value"]
-                return p.Combined({"value": getattr(namespace(values), inverse.__name__)(values)})
+                function = getattr(namespace(values), inverse.__name__)
+                return p.Combined({"value": (_expm1 if function is np.expm1 else function)(values)})
 
             return p.Composition(parts, apply)
+        # The transformer's check of its input takes longer than most functions do.
+        restore = partial(inverse, **transformer.inv_kw_args or {})
 
     def call(answers: list[Predictions]) -> p.Combined:
         values = answers[0]["value"]
-        restored = np.asarray(transformer.inverse_transform(p.as_rows(values).copy()))
+        restored = np.asarray(restore(p.as_rows(values).copy()))
         restored = restored.astype(np.result_type(restored.dtype, np.float32), copy=False)
         return p.Combined({"value": p.as_tile(restored, values)})
 
     return p.Composition(parts, call, known=known, calls=True)
+
+
+def _expm1(values: HostArray) -> HostArray:
+    """NumPy's own takes up to eight times as long, which only values near 0 have need of."""
+    near_zero = np.flatnonzero(abs(values) < 1 / 16)
+    if len(near_zero) > values.size // 4:
+        return np.asarray(np.expm1(values))
+    made: HostArray = np.exp(values)
+    made -= 1
+    made.put(near_zero, np.expm1(values.take(near_zero)))
+    return made
 
 
 def _threshold(model: Any, outputs: p.Outputs) -> p.Composition:
@@ -163,16 +177,16 @@ def _vote(model: Any, outputs: p.Outputs) -> p.Composition:
     if output == "label":
         p.require_classes(parts, np.arange(len(model.classes_)))
 
-    def combine(answers: list[Predictions]) -> p.Combined:
+    def combine(answers: list[Predictions], literal: bool = False) -> p.Combined:
         votes = _column(answers, output)
         if output == "value":
             return p.Combined({"value": p.average(votes, weights)})
         if output == "probability":
-            return p.mean_probability(votes, outputs, weights)
+            return p.mean_probability(votes, outputs, literal, weights)
         tally = _tally(votes, len(model.classes_), weights or [1.0] * len(votes))
         return p.Combined(p.with_labels({}, tally, outputs).predictions)
 
-    return p.Composition(parts, combine)
+    return p.Composition(parts, combine, literal=partial(combine, literal=True))
 
 
 def _tally(labels: list[Array], n_classes: int, weights: Any, against: float = 0.0) -> Array:
@@ -202,7 +216,8 @@ def _bag(model: Any, outputs: p.Outputs) -> p.Composition:
         if vote == "label":
             return _tally([xp.asarray(own)[answer]], model.n_classes_, [1.0])
         if len(own) == model.n_classes_:
-            return answer.astype(np.float64, copy=False)
+            wide = p.both_classes(answer) if "label" in outputs else answer
+            return wide.astype(np.float64, copy=False)
         made = xp.zeros((len(answer), model.n_classes_, answer.shape[2]))
         made[:, xp.asarray(own)] = p.both_classes(answer) if len(own) == 2 else answer
         return made
@@ -211,7 +226,8 @@ def _bag(model: Any, outputs: p.Outputs) -> p.Composition:
         means = {output: p.average(_column(answers, output)) for output in wanted - {vote}}
         if vote not in wanted:
             return p.Combined(means)
-        voted = p.mean_probability(list(map(all_classes, parts, _column(answers, vote))), outputs)
+        votes = list(map(all_classes, parts, _column(answers, vote)))
+        voted = p.mean_probability(votes, outputs, True)
         return p.Combined(means | voted.predictions, None if vote == "label" else voted.lead)
 
     return p.Composition(parts, combine, _validated(model, dtype=None, ensure_all_finite=False))
