@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor, VotingClassifier
+from sklearn.feature_selection import RFE
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -124,6 +126,22 @@ def test_class_metrics_hold_where_partitions_lack_classes(client, data, kind, n_
     metric = [*reference.PROBABILITY, *reference.LABEL, "neg_log_loss"]
     weights = weights if n_classes == 2 else None
     check(client, model.fit(X[::3], labels[::3]), X, labels, weights, metric=metric, engine=kind)
+
+
+def test_a_wrappers_parts_keep_their_engines_and_ties(client, data):
+    X, y, _ = data
+    X, labels = X.round(), y > 0
+    voters = [
+        ("trees", RandomForestClassifier(2, max_depth=3, random_state=0)),
+        ("selected", RFE(LogisticRegression(), n_features_to_select=3)),
+        ("line", LogisticRegression()),
+        ("bayes", GaussianNB()),
+    ]
+    model = VotingClassifier(voters, voting="soft").fit(X, labels)
+    assert check(client, model, X, labels, metric="brier", n_repeats="exact").engine_reason
+    X[:300, 3] *= 1000
+    found = check(client, model, X, labels, metric=["auc", "accuracy"])
+    assert found["auc"].engine == "forest+linear+stacked"
 
 
 def test_ties_hold_between_rows_of_different_scale(client, data):
