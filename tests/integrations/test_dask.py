@@ -137,8 +137,10 @@ def test_a_wrappers_parts_keep_their_engines_and_ties(client, data):
         ("line", LogisticRegression()),
         ("bayes", GaussianNB()),
     ]
+    model = VotingClassifier(voters[::3], voting="soft").fit(X, labels)
+    found = check(client, model, X, labels, metric="brier", n_repeats="exact")
+    assert found.engine == "forest+stacked"
     model = VotingClassifier(voters, voting="soft").fit(X, labels)
-    assert check(client, model, X, labels, metric="brier", n_repeats="exact").engine_reason
     X[:300, 3] *= 1000
     found = check(client, model, X, labels, metric=["auc", "accuracy"])
     assert found["auc"].engine == "forest+linear+stacked"

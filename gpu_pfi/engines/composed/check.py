@@ -82,7 +82,8 @@ def _differing(theirs: Predictions, ours: Predictions) -> float:
             first, second = first[:, -1:], second[:, -1:]
         if first.shape != second.shape:
             return 1.0
-        if not agree(first, second, np.float32):
+        # A few rows may have no spread to speak of, and then differ in their last bits.
+        if not (agree(first, second, np.float32) or agree(first, second, by_size=True)):
             apart = ~(abs(first - second) <= 1e-4 * np.ptp(first, axis=0))
             count = int(apart.any(axis=1).sum())
             if first.dtype.kind == "f":  # A row counts once for all shuffles that leave it alone.
