@@ -85,7 +85,7 @@ def classifiers(k):
             for method in METHODS
             for inner, name in [(forest(k, 5), "forest"), (RidgeClassifier(), "linear")]
         },
-        "one against the rest": (OneVsRestClassifier(forest(k)), "forest"),
+        "one against the rest": (OneVsRestClassifier(forest(k, max_depth=1)), "forest"),
         "decisions against the rest": (OneVsRestClassifier(booster(k)), "forest"),
         "soft vote": (ensemble.VotingClassifier(pair(k), voting="soft", weights=[1, 5, 2]), BOTH),
         "hard vote": (ensemble.VotingClassifier(pair(k)), BOTH),
@@ -162,11 +162,13 @@ def test_a_tuned_threshold_that_is_a_score(response):
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
-def test_tied_soft_votes_are_the_models(n_classes):
+def test_tied_votes_are_the_models(n_classes):
     train, targets, X, y = rows(n_classes)
     voters = [(str(seed), forest(2, 5, random_state=seed, max_features=1)) for seed in range(4)]
     model = ensemble.VotingClassifier(voters, voting="soft").fit(train, targets)
     assert np.isclose(*np.sort(model.predict_proba(X))[:, -2:].T).any()
+    assert_equals_loop(model, X, y, ["accuracy"], "forest")
+    model = OneVsRestClassifier(forest(2, 2)).fit(train, targets)
     assert_equals_loop(model, X, y, ["accuracy"], "forest")
 
 
