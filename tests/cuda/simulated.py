@@ -96,7 +96,7 @@ def test_threads_with_streams_of_their_own(monkeypatch):
 def test_features_too_large_for_shared_memory(kernel, groups, monkeypatch):
     monkeypatch.setattr(Gpu, "team_memory", 8)
     model, X, y = engines.regression("forest", 9)
-    with spilling(kernel, "cuda"):
+    with engines.forcing(kernel), spilling(kernel, "cuda"):
         result = engines.run(model, X, y, "cuda", features=dict(enumerate(groups)))
     expected = engines.squared_errors(model, X, y, groups)
     reference.assert_matches(result, expected, engines.ROUNDING)

@@ -38,7 +38,7 @@ def forest(kind=RandomForestRegressor):
 )
 def test_regression_equals_brute_force(engine, kernel, model, target, groups, weighted, device):
     case, paths = fitted(model, target), [taking(kernel)]
-    if engine == "forest" and (device, groups) == ("cpu", "single"):
+    if engine == "forest" and device == "cpu":
         paths = [forcing(kernel), forcing("steps")]
     for path in paths:
         with path:

@@ -15,7 +15,7 @@ from gpu_pfi.data.dense import joint_codes, value_codes
 from gpu_pfi.engines.base import Job, Tile, distinct_codes
 from gpu_pfi.engines.covering import UNMIXED, BinExamples, Examples, joined
 from gpu_pfi.engines.encoded import Encoded
-from gpu_pfi.engines.forest import launches
+from gpu_pfi.engines.forest import costs, launches
 from gpu_pfi.engines.forest.merging import merge_groups
 from gpu_pfi.engines.forest.packing import Packed, pack
 from gpu_pfi.engines.margins import Fill, MarginEngine
@@ -51,6 +51,10 @@ class ForestEngine(MarginEngine):
         self._sizes = np.array([len(columns) for columns in self._columns])
         self.used = np.flatnonzero(self._sizes)
 
+        options = job.data.options
+        # "exact" has a variant for each value, of which a group has many.
+        self._n_repeats = 256 if options.exact else int(options.n_repeats)
+
         self._upload()
         self._missing = device.xp.zeros(len(packed.columns), np.int32)
         store = partial(_find_bins, device, (self._cuts, self._first_cut, self._missing))
@@ -68,7 +72,7 @@ class ForestEngine(MarginEngine):
         self._merge_groups()
         self._costs = self._row_nanoseconds()
         self._reserved_for_steps = 0
-        if self.kernel(job.data.options.exact) == "steps":
+        if self.kernel(options.exact) == "steps":
             self._reserved_for_steps = self._steps_bytes()
             job.budget.try_reserve(self._reserved_for_steps)
 
@@ -80,23 +84,28 @@ class ForestEngine(MarginEngine):
         self._trees, self._cuts, self._first_cut, self._scales = packed.cache[self.device]
 
     def _merge_groups(self) -> None:
-        """Make every feature one column, where that is possible and `steps` then beats a walk."""
-        bins, packed = self.encoded.whole, self._packed
+        """Make groups one column each, where that is possible and `steps` then beats a walk."""
+        bins, packed, features = self.encoded.whole, self._packed, self._columns
         if self._gpu or bins is None or self._sizes.max() <= 1:
             return
-        times = launches.kernel_nanoseconds(packed)
-        if times["steps"] > times["walk"]:
+        to_beat = min(self._times(packed, features).values())
+        if self._times(packed, [])["steps"] > to_beat:
             return
-        merged = merge_groups(packed, bins, self._columns, self.job.budget.spare // 2)
-        if merged is None or launches.kernel_nanoseconds(merged.packed)["steps"] > times["walk"]:
+        most_jumps = costs.most_jumps(packed, features, self._n_repeats)
+        merged = merge_groups(packed, bins, features, most_jumps, self.job.budget.spare // 2)
+        if merged is None:
+            return
+        after = [each[:1] if len(each) and each[0] in merged.bins else each for each in features]
+        if self._times(merged.packed, after)["steps"] > to_beat:
             return
         for column, numbers in merged.bins.items():
             bins[:, column], self._missing[column] = numbers, 0
-        for columns in self._columns:
-            if len(set(self.sources[columns].tolist())) > 1:  # Only real combinations have a bin.
+        for columns, kept in zip(features, after, strict=True):
+            # Only real combinations have a bin.
+            if len(kept) < len(columns) and len(set(self.sources[columns].tolist())) > 1:
                 self.sources[columns] = UNMIXED
-        self._packed, self._columns = merged.packed, [columns[:1] for columns in self._columns]
-        self._sizes = np.minimum(self._sizes, 1)
+        self._packed, self._columns = merged.packed, after
+        self._sizes = np.array([len(columns) for columns in after])
         self.job.budget.try_reserve(merged.packed.nbytes)
         self._upload()
 
@@ -116,12 +125,13 @@ class ForestEngine(MarginEngine):
         slots = launches.steps_bytes(self._packed, self._n_bins)
         return slots * self.job.n_jobs + launches.program_bytes(self._packed)
 
+    def _times(self, packed: Packed, features: list[HostArray]) -> dict[str, float]:
+        return costs.kernel_nanoseconds(packed, features, self._n_repeats, self._gpu)
+
     def _row_nanoseconds(self) -> dict[str, float]:
-        """The time for a row of each kernel that can serve this job's single columns."""
-        times = launches.kernel_nanoseconds(self._packed)
-        if self._gpu:  # A warp's lanes diverge at each split of a walk.
-            times["walk"] *= 4
-        if self._gpu or self._sizes.max() != 1 or self._steps_bytes() > self.job.budget.spare:
+        """The time for a row with each kernel that can serve this job's single columns."""
+        times = self._times(self._packed, self._columns)
+        if self._gpu or 1 not in self._sizes or self._steps_bytes() > self.job.budget.spare:
             del times["steps"]
         return times
 
@@ -130,8 +140,6 @@ class ForestEngine(MarginEngine):
         times = self._costs
         if exact:  # A walk's time grows with the variants, and there is one for each bin.
             times = {name: time for name, time in times.items() if name != "walk"}
-        elif self._sizes.max() > 1:
-            return "walk"
         return min(times, key=times.__getitem__)
 
     def nanoseconds(self, n_predictions: int) -> float:
@@ -140,12 +148,15 @@ class ForestEngine(MarginEngine):
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:
         packed, device, kernel = self._packed, self.device, self.kernel(donors.exact)
         size = super().tile_bytes(tile, donors) + 4 * tile.variants * tile.rows * packed.n_channels
-        if kernel == "steps":
-            # The program, once made, may be larger than its estimate.
-            return size + max(self._steps_bytes() - self._reserved_for_steps, 0)
-        walked = launches.walk_bytes(packed, self._sizes.max(), tile.variants, device, tile.rows)
-        traced = launches.trace_bytes(packed, self._n_bins, device, tile.rows)
-        return size + int(max(walked, traced if kernel == "trace" else 0))
+        sizes = self._sizes[self._sizes > (kernel != "walk")]
+        if kernel == "walk" or len(sizes):
+            width = tile.variants if donors.exact else self._n_repeats
+            size += launches.walk_bytes(packed, sizes, tile.variants, width, device, tile.rows)
+        if kernel == "steps":  # The program, once made, may be larger than its estimate.
+            size += max(self._steps_bytes() - self._reserved_for_steps, 0)
+        elif kernel == "trace":
+            size += launches.trace_bytes(packed, self._n_bins, device, tile.rows)
+        return size
 
     def _plan(self, kernel: str, variants: Variants, sources: HostArray) -> list[launches.Launch]:
         """Launches of this kernel for the single columns, and of `walk` for all else."""
@@ -155,7 +166,7 @@ class ForestEngine(MarginEngine):
         single = (np.append(self._sizes, 1)[variants.feature] == 1) & (kernel != "walk")
         lookups = np.stack([np.arange(len(variants)), firsts[variants.feature], sources], 1)[single]
         plan: list[launches.Launch] = []
-        if kernel == "steps":
+        if kernel == "steps" and len(lookups):
             plan += launches.plan_steps(packed, self._n_bins, lookups, workspace)
         elif kernel == "trace":
             plan += launches.plan_trace(packed, self._n_bins, lookups, device, workspace)
@@ -166,7 +177,9 @@ class ForestEngine(MarginEngine):
                 for feature, at in variants.runs()
                 if not single[at.start]
             ]
-            plan += launches.plan_walk(packed, bundles, sources, device, workspace)
+            plan += launches.plan_walk(
+                packed, bundles, sources, kernel == "steps", device, workspace
+            )
         return plan
 
     def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:

@@ -1,4 +1,4 @@
-"""The host's side of the three forest kernels: their time, their memory and their launches.
+"""The host's side of the three forest kernels: their memory and their launches.
 
 `gpu_pfi_kernels.forest` says how each works. A plan is a list of launches that together fill the
 sums of a tile's variants. `steps` and `trace` are given the variants as `lookups`, with a row for
@@ -20,10 +20,13 @@ from gpu_pfi_kernels.forest.steps import ROWS, Program, steps
 from gpu_pfi_kernels.forest.trace import MAX_LANES, Tables, find_bin_ranges, trace, trace_spilled
 from gpu_pfi_kernels.forest.trees import Trees
 from gpu_pfi_kernels.forest.walk import (
+    MAX_BATCH,
     MAX_BUNDLES,
     MAX_VARIANTS,
     Bundles,
-    memory_for_a_row,
+    RowMemory,
+    lane_memory,
+    row_memory,
     walk,
     walk_spilled,
 )
@@ -31,28 +34,11 @@ from gpu_pfi_kernels.forest.walk import (
 Launch = Callable[[Trees, Array, int, Array, Array], None]
 """It takes the kernel's trees, bins, first row, donors and sums."""
 
-CPU_CACHE_BYTES = 1 << 24
-"""About a last-level cache. `steps` takes twice as long once its tables outgrow that."""
+WALK_BLOCK = 1 << 19
+"""The most int32 in a block of `walk` on the CPU. Beyond 2 MiB, its rows fall out of the cache."""
 
-
-def kernel_nanoseconds(packed: Packed) -> dict[str, float]:
-    """Each kernel's rough time for one row on one core.
-
-    The factors are empirical, and only have to rank the kernels.
-    """
-    trees = packed.trees
-    n_trees, (n_leaves, width) = len(trees.first_channel), trees.values.shape
-    depth = 1.2 * math.log2(n_leaves / n_trees)  # Real trees are deeper than balanced ones.
-    slots = len(packed.cuts) * packed.n_channels
-    # At a category node, `trace` descends once for each bin.
-    descents = 1 + len(trees.sets) / n_leaves
-    operations = (len(packed.nodes) * (1 + depth / 8) + 2 * packed.category_jumps) * width
-    slowdown = 1 if 4 * ROWS * len(packed.cuts) < CPU_CACHE_BYTES else 2
-    return {
-        "walk": n_trees * (3 * depth**2 + depth * (25 + 3 * width) + 5),
-        "trace": n_trees * (3 * depth**2 + depth * (10 + width) + 5) * descents + slots,
-        "steps": slowdown * (0.13 * operations + 0.25 * slots),
-    }
+WALKING_TEAMS = 1024
+"""About as many as the largest cards run at once. Each needs its own lists."""
 
 
 def plan_steps(
@@ -187,9 +173,13 @@ class Bundle(NamedTuple):
 
 
 def plan_walk(
-    packed: Packed, features: list[Bundle], sources: HostArray, device: Device, workspace: Workspace
-) -> list[Launch]:
-    """Cut each feature's variants into even bundles, and launch those that fit together."""
+    packed: Packed, features: list[Bundle], sources: HostArray, by_variant: bool, device: Device,
+    workspace: Workspace,
+) -> list[Launch]:  # fmt: skip
+    """Cut each feature's variants into even bundles, and launch those that fit together.
+
+    `by_variant` says that the sums are shaped as `steps` has them.
+    """
     numbered = [
         (number, Bundle(columns, variants[start : start + size]))
         for columns, variants in features
@@ -197,34 +187,73 @@ def plan_walk(
         for number, start in enumerate(range(0, len(variants), size))
     ]
     bundles = [bundle for _, bundle in sorted(numbered, key=lambda pair: pair[0])]
+    if (device, "nodes") not in packed.cache:
+        packed.cache[device, "nodes"] = device.put(packed.nodes.ravel())
 
     def launch(
-        layout: Bundles, stride: int, trees: Trees, bins: Array, first_row: int, donors: Array,
+        layout: Bundles, row: RowMemory, trees: Trees, bins: Array, first_row: int, donors: Array,
         sums: Array,
     ) -> None:  # fmt: skip
-        # A GPU wants several blocks on each multiprocessor, and the CPU many rows for each tree.
-        fitting = device.team_memory // (2 if isinstance(device, Gpu) else 1) // stride
-        # A team takes the largest power of two of rows that fits, up to 256.
-        bits = min(max(fitting, 1).bit_length(), len(sums).bit_length(), 9) - 1
-        arguments = stride, bits, trees, layout, bins, first_row, donors, sums
-        n_blocks = math.ceil(len(sums) / (1 << bits))
-        device.run_with_memory((walk, walk_spilled), n_blocks, arguments, stride << bits, workspace)
+        order = slice(None, None, -1 if by_variant else 1)
+        n_rows, strides = sums.shape[order][0], (math.prod(sums.shape[1:]), sums.shape[2], 1)[order]
+        block = _walk_block(packed, row.size, n_rows, device)
+        n_blocks = math.ceil(n_rows / block)
+        n_bundles, width = layout.sources.shape
+        batch, shape = _walk_lists(packed, n_bundles, width, block, n_blocks, device)
+        lists = workspace.array("lists", shape, np.int32)
+        data = bins, first_row, donors, n_rows, sums.reshape(-1), strides
+        arguments = row, block, batch, lists, trees, layout, *data
+        size = block * row.size + MAX_VARIANTS
+        device.run_with_memory((walk, walk_spilled), len(lists), arguments, size, workspace)
 
     launches: list[Launch] = []
-    for members in _disjoint(bundles, packed, device.team_memory):
+    for members in _disjoint(bundles, packed, _walk_room(packed, device)):
         width = max(len(bundle.variants) for bundle in members)
         variants = np.full((len(members), width), -1)
         for row, bundle in zip(variants, members, strict=True):
             row[: len(bundle.variants)] = bundle.variants
         columns = np.concatenate([bundle.columns for bundle in members])
-        of_column, slot_of_column = np.full((2, len(packed.columns)), -1)
-        of_column[columns] = np.repeat(range(len(members)), [len(b.columns) for b in members])
+        of_column, slot_of_column = np.zeros((2, len(packed.columns)), int)
+        of_column[columns] = np.repeat(range(len(members)), [len(b.columns) for b in members]) + 1
         slot_of_column[columns] = np.arange(len(columns))
-        arrays = of_column, slot_of_column, columns, variants, sources[variants]
-        layout = Bundles(*(device.put(a, np.int32) for a in arrays))
-        stride = memory_for_a_row(len(columns), len(members), width, packed.n_channels)
-        launches.append(partial(launch, layout, stride))
+        stops = np.append(-1, of_column)
+        stops[1 + packed.category_columns] = -1
+        arrays = stops, of_column, slot_of_column, columns, variants.ravel(), sources[variants]
+        layout = Bundles(packed.cache[device, "nodes"], *(device.put(a, np.int32) for a in arrays))
+        memory = _row_memory(packed, len(columns), len(members), width)
+        launches.append(partial(launch, layout, memory))
     return launches
+
+
+def _row_memory(packed: Packed, n_slots: int, n_bundles: int, width: int) -> RowMemory:
+    return row_memory(len(packed.columns), n_slots, n_bundles, width, packed.n_channels)
+
+
+def _walk_room(packed: Packed, device: Device) -> int:
+    """The int32 that a row may take in one launch."""
+    room = device.team_memory - MAX_VARIANTS if isinstance(device, Gpu) else WALK_BLOCK // MAX_BATCH
+    # Where the row's own bins take most of that, launches must not shrink to one bundle.
+    return max(room, 2 * _row_memory(packed, 0, 0, 0).size)
+
+
+def _walk_block(packed: Packed, row_size: int, n_rows: int, device: Device) -> int:
+    """How many rows a team takes at a time."""
+    if isinstance(device, Gpu):  # It wants several teams on each multiprocessor.
+        return max(min(device.team_memory // 2 // row_size, n_rows, 256), 1)
+    # A large tree is fetched once for many rows. With small trees, the rows stay in the cache.
+    batches = math.ceil(len(packed.nodes) / len(packed.trees.first_channel) / 8 / MAX_BATCH)
+    fitting = max(WALK_BLOCK // row_size, 1)
+    return min(batches * MAX_BATCH, fitting // MAX_BATCH * MAX_BATCH or fitting, n_rows)
+
+
+def _walk_lists(
+    packed: Packed, n_bundles: int, width: int, block: int, n_blocks: int, device: Device
+) -> tuple[int, tuple[int, int]]:
+    """The size of a lane's batch, and the shape of all teams' lists."""
+    vectors = min(MAX_VARIANTS * math.ceil(block / MAX_VARIANTS), MAX_BATCH)
+    batch = 1 if isinstance(device, Gpu) else vectors
+    size = device.lanes(walk) * lane_memory(batch, packed.depth, n_bundles, width)
+    return batch, (device.teams(walk, min(n_blocks, WALKING_TEAMS)), size)
 
 
 def _disjoint(bundles: list[Bundle], packed: Packed, room: int) -> Iterator[list[Bundle]]:
@@ -235,7 +264,7 @@ def _disjoint(bundles: list[Bundle], packed: Packed, room: int) -> Iterator[list
         later, n_slots, width = [], 0, 0
         for number, bundle in enumerate(bundles):
             slots, wider = n_slots + len(bundle.columns), max(width, len(bundle.variants))
-            size = memory_for_a_row(slots, len(members) + 1, wider, packed.n_channels)
+            size = _row_memory(packed, slots, len(members) + 1, wider).size
             if members and (size > room or len(members) == MAX_BUNDLES):
                 later += bundles[number:]
                 break
@@ -249,8 +278,15 @@ def _disjoint(bundles: list[Bundle], packed: Packed, room: int) -> Iterator[list
         bundles = later
 
 
-def walk_bytes(packed: Packed, n_columns: int, n_variants: int, device: Device, n_rows: int) -> int:
-    """An upper bound, where the widest feature has `n_columns`."""
-    largest = memory_for_a_row(n_columns, 1, min(n_variants, MAX_VARIANTS), packed.n_channels)
-    whole = memory_for_a_row(n_columns * n_variants, n_variants, 2, packed.n_channels) * n_rows
-    return device.memory_bytes(max(largest, min(whole, device.team_memory)), n_rows)
+def walk_bytes(
+    packed: Packed, sizes: HostArray, n_variants: int, width: int, device: Device, n_rows: int
+) -> int:
+    """An upper bound, for features of these `sizes` with up to `width` variants each."""
+    width, widest = min(width, n_variants, MAX_VARIANTS), int(sizes.max(initial=0))
+    n_bundles = min(len(sizes) + 1, n_variants, MAX_BUNDLES)
+    whole = _row_memory(packed, min(widest * n_bundles, len(packed.columns)), n_bundles, width).size
+    row = max(_row_memory(packed, widest, 1, width).size, min(whole, _walk_room(packed, device)))
+    block = _walk_block(packed, 1, n_rows, device)
+    _, lists = _walk_lists(packed, n_bundles, width, block, n_rows, device)
+    size = row if isinstance(device, Gpu) else max(min(row * block, WALK_BLOCK), row)
+    return device.memory_bytes(size + MAX_VARIANTS, n_rows) + 4 * math.prod(lists)

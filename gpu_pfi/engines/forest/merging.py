@@ -22,44 +22,56 @@ class Merged(NamedTuple):
     packed: Packed
 
     bins: dict[int, HostArray]
-    """The new bins of each group's first column. No node tests its other columns."""
+    """The new bins of each merged group's first column. No node tests its other columns."""
 
 
 def merge_groups(
-    packed: Packed, bins: HostArray, features: Sequence[HostArray], memory: int
-) -> Merged | None:
-    """Rewrite the forest so that each group of several columns is one category column.
+    packed: Packed, bins: HostArray, features: Sequence[HostArray], most_jumps: Sequence[float],
+    memory: int,
+) -> Merged | None:  # fmt: skip
+    """Rewrite the forest so that groups of several columns are one category column each.
 
     Each combination of bins in the data becomes a category, and each node on the group a test for
-    the combinations that it sends right. It returns None if groups overlap, or unless all merge
-    within `memory` bytes. `bins` holds all rows, on the host.
+    the combinations that it sends right. A group stays as it is if it overlaps another feature, or
+    would have more than its `most_jumps`, or does not fit in `memory` bytes. It returns None if all
+    stay. `bins` holds all rows, on the host.
     """
-    groups = [columns for columns in features if len(columns) > 1]
     uses = np.bincount(np.concatenate(features))
-    if any((uses[columns] > 1).any() for columns in groups):
-        return None
+    groups = [
+        (columns, most)
+        for columns, most in zip(features, most_jumps, strict=True)
+        if len(columns) > 1 and uses[columns].max() == 1
+    ]
     memory -= 2 * packed.nbytes + 2 * len(bins) * (len(groups) + 5)
+    if not groups or memory < 0:
+        return None
     nodes, sets, n_sets = packed.nodes.copy(), [packed.trees.sets], len(packed.trees.sets)
     n_cuts, merged_bins = np.diff(packed.first_cut), {}
-    for columns in groups:
+    for columns, most in groups:
+        # A combination takes 24 bytes for each node while `_sides` works, and 16 for each column.
+        # Positions in the sets must also fit an int32.
+        each = 24 * int(packed.splits_on[columns].sum()) + 16 * len(columns)
+        affordable = (min(memory, 2**31) - 2 * n_sets) // each
+        found = _combinations(bins, columns, min(affordable - 2, MAX_COMBINATIONS))
+        if found is None:
+            continue
+        combinations, numbers = found
         place = np.full(bins.shape[1] + 1, -1)  # Leaves, of column -1, get the last entry.
         place[columns] = np.arange(len(columns))
         testing = np.flatnonzero(place[packed.nodes[:, COLUMN]] >= 0)
-        # A combination takes 24 bytes for each node while `_sides` works, and 16 for each column.
-        # Positions in the sets must also fit an int32.
-        affordable = (min(memory, 2**31) - 2 * n_sets) // (24 * len(testing) + 16 * len(columns))
-        found = _combinations(bins, columns, min(affordable - 2, MAX_COMBINATIONS))
-        if found is None:
-            return None
-        combinations, merged_bins[int(columns[0])] = found
         # Like any column it has at least two bins, and one for missing values, which stays empty.
         n_bins = max(len(combinations), 2) + 1
         tested = combinations[np.minimum(np.arange(n_bins), len(combinations) - 1)].T
-        sets.append(_sides(packed, testing, tested[place[nodes[testing, COLUMN]]]).ravel())
+        sides = _sides(packed, testing, tested[place[nodes[testing, COLUMN]]])
+        if np.count_nonzero(sides[:, 1:] != sides[:, :-1]) > most:
+            continue
+        sets.append(sides.ravel())
         nodes[testing, LOW] = n_sets + n_bins * np.arange(len(testing))
         nodes[testing, COLUMN], nodes[testing, SPAN] = columns[0], -1
-        n_sets += len(sets[-1])
-        n_cuts[columns[0]] = n_bins - 2
+        n_sets += sides.size
+        n_cuts[columns[0]], merged_bins[int(columns[0])] = n_bins - 2, numbers
+    if not merged_bins:
+        return None
     trees = packed.trees._replace(nodes=as_words(nodes), sets=np.concatenate(sets))
     first_cut = np.append(0, np.cumsum(n_cuts))
     cuts = np.zeros(first_cut[-1])  # These are only counted, since the rows have their bins.

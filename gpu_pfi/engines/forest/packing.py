@@ -34,6 +34,9 @@ class Packed:
 
     n_channels: int
 
+    depth: int
+    """The most nodes on any path."""
+
     cache: dict[Any, Any] = field(default_factory=dict)
     """Its copies on devices and its compiled program, which later calls on other rows reuse."""
 
@@ -41,6 +44,15 @@ class Packed:
     def category_jumps(self) -> int:
         """About how often category nodes change sides from one bin to the next."""
         return int(np.count_nonzero(self.trees.sets[1:] != self.trees.sets[:-1]))
+
+    @cached_property
+    def splits_on(self) -> HostArray:
+        """How many nodes test each column."""
+        return np.bincount(self.nodes[:, COLUMN] + 1, minlength=len(self.columns) + 1)[1:]
+
+    @cached_property
+    def category_columns(self) -> HostArray:
+        return np.unique(self.nodes[self.nodes[:, SPAN] < 0, COLUMN])
 
     @property
     def nbytes(self) -> int:
@@ -53,7 +65,7 @@ def pack(forest: Forest) -> Packed:
     forest = replace(
         forest, roots=forest.roots[by_output], first_output=forest.first_output[by_output]
     )
-    order, tree = _reachable(forest)
+    order, tree, depth = _reachable(forest)
     column = forest.column[order]
     splits, leaves = np.flatnonzero(column >= 0), np.flatnonzero(column < 0)
     position = np.empty(len(forest.column), np.int32)
@@ -76,22 +88,24 @@ def pack(forest: Forest) -> Packed:
     roots = np.append(position[forest.roots], np.int32(len(order)))
     first_channel = (forest.first_output * per_output).astype(np.int32)
     trees = Trees(as_words(nodes), sets, roots, first_channel, values)
-    return Packed(
-        trees, nodes, np.flatnonzero(tested), cuts, first_cut, scales, len(scales) * per_output
-    )
+    n_channels = len(scales) * per_output
+    return Packed(trees, nodes, np.flatnonzero(tested), cuts, first_cut, scales, n_channels, depth)
 
 
-def _reachable(forest: Forest) -> tuple[HostArray, HostArray]:
-    """The nodes that a row can get to, in preorder, and the tree of each."""
+def _reachable(forest: Forest) -> tuple[HostArray, HostArray, int]:
+    """The nodes that a row can get to, in preorder; the tree of each; and the greatest depth."""
     if not len(forest.roots):
         raise Unsupported("it has no trees")
+    if len(forest.column) >= 2**29:  # The nodes' four fields are numbered in int32.
+        raise Unsupported("it has too many nodes")
     roots, left, right, column = (
         np.require(array, np.int32, ["C", "W"])  # One type needs only one compilation.
         for array in (forest.roots, forest.left, forest.right, forest.column)
     )
-    stack, order, tree = np.empty((3, len(column) + 1), np.int32)
-    count = preorder(roots, left, right, column, stack, order, tree)
-    return order[:count], tree[:count]
+    order, tree = np.empty((2, len(column) + 1), np.int32)
+    stack = np.empty((len(column) // 2 + 2, 2), np.int32)
+    count, depth = preorder(roots, left, right, column, stack, order, tree)
+    return order[:count], tree[:count], depth
 
 
 def _bin_tests(

@@ -14,15 +14,13 @@ from gpu_pfi_kernels.forest import program as op
 from gpu_pfi_kernels.forest.program import FIRST_BIN, ONES, SPARE, TOTAL
 from gpu_pfi_kernels.forest.trees import Trees
 from gpu_pfi_kernels.kernel import Array, Integer, host_function, portable, wide
-from gpu_pfi_kernels.simd import WIDTH, filled, if_less, load, prefetch, store
+from gpu_pfi_kernels.simd import INT32_MIN, WIDTH, filled, if_less, load, prefetch, store
 
 ROWS = 64
 """More rows share each operation's cost, and fewer keep the tables in the cache."""
 
 PREFETCH_DISTANCE = 6
 """Scattered data is fetched this many operations or look-ups early, to hide the wait for it."""
-
-INT32_MIN = -(2**31)
 
 
 class Program(NamedTuple):

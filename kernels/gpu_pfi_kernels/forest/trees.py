@@ -39,7 +39,7 @@ class Trees(NamedTuple):
 def as_words(nodes: Array) -> Array:
     """int32 (nodes, 4) as two int64 a node; or as one, of four int16, where all fit.
 
-    Walks are bound by fetching nodes. In the short form RIGHT counts from the node itself, and a
+    `trace` is bound by fetching nodes. In the short form RIGHT counts from the node itself, and a
     leaf's row takes the place of LOW and SPAN.
     """
     leaves = nodes[:, COLUMN] < 0
@@ -80,17 +80,21 @@ def goes_right(sets: Array, low: Any, span: Any, bin_: Any) -> Any:
 @host_function
 def preorder(
     roots: Array, left: Array, right: Array, column: Array, stack: Array, order: Array, tree: Array
-) -> int:
-    """Fill `order` with the reachable nodes and `tree` with their trees, and count them."""
-    count = 0
+) -> tuple[int, int]:
+    """Fill `order` with the reachable nodes and `tree` with their trees.
+
+    It returns their count, and the most nodes on a path. `stack` has rows of a node and its level.
+    """
+    count = deepest = 0
     for number in range(len(roots)):
-        stack[0], depth = roots[number], 1
-        while depth:
-            depth -= 1
-            node = stack[depth]
-            order[count], tree[count] = node, number
+        stack[0, 0], stack[0, 1], size = roots[number], 1, 1
+        while size:
+            size -= 1
+            node, level = stack[size, 0], stack[size, 1]
+            order[count], tree[count], deepest = node, number, max(deepest, level)
             count += 1
             if column[node] >= 0:
-                stack[depth], stack[depth + 1] = right[node], left[node]
-                depth += 2
-    return count
+                stack[size, 0], stack[size + 1, 0] = right[node], left[node]
+                stack[size, 1] = stack[size + 1, 1] = level + 1
+                size += 2
+    return count, deepest

@@ -18,11 +18,11 @@ from tests.support.engines import (
 from tests.support.paths import spilling, taking
 
 
-@pytest.mark.parametrize(("n_columns", "n_repeats"), [(3, 70), (150, 1)])
+@pytest.mark.parametrize(("n_columns", "n_repeats"), [(3, 70), (300, 1)])
 def test_many_groups_and_many_repeats_of_groups_equal_the_loop(n_columns, n_repeats, device):
     model, X, y = regression("forest", 20, n_columns)
     groups = [[0, 1], *([column] for column in range(n_columns))]
-    with taking("walk"):
+    with forcing("walk"):
         result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=n_repeats)
     reference.assert_matches(result, squared_errors(model, X, y, groups, n_repeats), ROUNDING)
 
@@ -44,15 +44,15 @@ def test_more_thresholds_than_shared_memory_holds_equal_the_loop(n_columns, devi
 
 def test_a_group_too_wide_for_shared_memory_equals_the_loop(device):
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(400, 700))
+    X = rng.normal(size=(400, 1400))
     y = X.sum(axis=1)
-    model = ExtraTreesRegressor(6, max_features=1, random_state=0).fit(X, y)
-    X, y, groups = X[:9], y[:9] + 1, [list(range(650)), [3, 690]]
+    model = ExtraTreesRegressor(8, max_features=1, random_state=0).fit(X, y)
+    X, y, groups = X[:9], y[:9] + 1, [list(range(1300)), [3, 1390]]
     tested = np.unique(np.concatenate([tree.tree_.feature for tree in model.estimators_]))
-    assert 4 * 32 * (tested < 650).sum() > 48 * 1024
-    with spilling("walk", device):
-        result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=32)
-    reference.assert_matches(result, squared_errors(model, X, y, groups, 32), ROUNDING)
+    assert 4 * 16 * (tested < 1300).sum() > 48 * 1024
+    with forcing("walk"), spilling("walk", device):
+        result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=16)
+    reference.assert_matches(result, squared_errors(model, X, y, groups, 16), ROUNDING)
 
 
 @pytest.mark.parametrize("features", [None, {0: [0, 1], 1: [1, 2]}], ids=["single", "groups"])
@@ -79,7 +79,7 @@ def test_ties_in_a_forest_stay_ties(n_classes, options, features, device):
 
 
 @pytest.mark.parametrize(
-    ("depth", "n_repeats", "kernel"), [(3, 3, "steps"), (None, "exact", "trace")]
+    ("depth", "n_repeats", "kernel"), [(3, 3, "steps"), (None, 3, "walk"), (None, "exact", "trace")]
 )
 def test_the_kernel_suits_the_trees(depth, n_repeats, kernel, device):
     _, X, y = regression("linear", 5000)

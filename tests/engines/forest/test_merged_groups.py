@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from gpu_pfi.engines.forest import costs, launches, merging
 from gpu_pfi.engines.forest import engine as forest
-from gpu_pfi.engines.forest import launches, merging
 from tests.support import reference, tree_cases
 from tests.support.engines import (
     FOREST_KERNELS,
@@ -14,7 +14,7 @@ from tests.support.engines import (
     squared_errors,
 )
 from tests.support.exact import check_exact
-from tests.support.paths import taking
+from tests.support.paths import calls_of, taking
 
 N_FITTED = 400
 GROUPS = [[5, 6, 7, 8, 9], [3, 1], [0], [2, 4]]
@@ -23,16 +23,17 @@ GROUPS = [[5, 6, 7, 8, 9], [3, 1], [0], [2, 4]]
 
 @pytest.fixture
 def merges(monkeypatch):
-    """What each attempt to merge returned. Merging is always judged worth it."""
+    """The first columns of the groups that each attempt merged. It is always judged worth it."""
     found = []
 
-    def merge_groups(*arguments):
-        found.append(merged := merging.merge_groups(*arguments))
+    def merge_groups(packed, bins, features, most_jumps, memory):
+        merged = merging.merge_groups(packed, bins, features, [np.inf] * len(features), memory)
+        found.append(merged and sorted(merged.bins))
         return merged
 
     monkeypatch.setattr(forest, "merge_groups", merge_groups)
-    times = launches.kernel_nanoseconds
-    monkeypatch.setattr(launches, "kernel_nanoseconds", lambda packed: times(packed) | {"steps": 1})
+    times = costs.kernel_nanoseconds
+    monkeypatch.setattr(costs, "kernel_nanoseconds", lambda *given: times(*given) | {"steps": 1})
     return found
 
 
@@ -57,7 +58,6 @@ def case(library, seed, n_rows=150, n_classes=0, on_edges=False):
 
 
 def check(model, X, y, groups, metric="mse", kernel="steps"):
-    """A group that is not merged can only be walked, so any other kernel shows a merge."""
     with forcing(kernel):
         result = run(model, X, y, "cpu", metric=metric, features=dict(enumerate(groups)))
     expected = reference.loop(lambda X: reference.model_score(model, X, y, metric), X, groups)
@@ -107,20 +107,25 @@ def test_a_group_with_one_combination_gets_zero(merges):
     assert not run(model, X, y, "cpu", features={"same": GROUPS[0]}).importances.any()
 
 
-@pytest.mark.parametrize("groups", [[*GROUPS, [6]], [*GROUPS, [0, 9]]], ids=["single", "group"])
-def test_groups_that_overlap_are_left_as_they_are(groups, merges):
-    check(*case("RandomForest", 0), groups, kernel="walk")
-    assert merges == [None]
+@pytest.mark.parametrize("kernel", FOREST_KERNELS["cpu"])
+@pytest.mark.parametrize("overlapping", [[6], [0, 9]], ids=["single", "group"])
+def test_only_groups_that_overlap_are_left_as_they_are(overlapping, kernel, merges):
+    check(*case("RandomForest", 0), [*GROUPS, overlapping], kernel=kernel)
+    assert len(merges[0]) == 2 and 5 not in merges[0]
 
 
-def test_too_many_combinations_are_left_as_they_are(merges, monkeypatch):
+def test_only_groups_with_too_many_combinations_are_left_as_they_are(merges, monkeypatch):
     monkeypatch.setattr(merging, "MAX_COMBINATIONS", 8)
-    check(*case("RandomForest", 0), GROUPS, kernel="walk")
-    assert merges == [None]
+    check(*case("RandomForest", 0), GROUPS)
+    assert merges == [[5]]
+    with taking("steps"):
+        check_exact(*case("RandomForest", 1, 40), GROUPS, ["mse"], True, "forest", "cpu")
 
 
 def test_a_one_hot_set_in_shallow_trees_is_merged_unasked():
     model, X, y = case("RandomForest", 0)
-    with taking("steps"):
-        result = run(model, X, y, "cpu", features={"one-hot": GROUPS[0]})
-    reference.assert_matches(result, squared_errors(model, X, y, GROUPS[:1]), 1e-5)
+    groups = [GROUPS[0], *([column] for column in range(5))]
+    with taking("steps"), calls_of(launches, "plan_walk") as walks:
+        result = run(model, X, y, "cpu", features=dict(enumerate(groups)), n_repeats=10)
+    assert not walks
+    reference.assert_matches(result, squared_errors(model, X, y, groups, 10), 1e-5)
