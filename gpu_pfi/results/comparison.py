@@ -9,6 +9,7 @@ import numpy as np
 from gpu_pfi.errors import nearest_names
 from gpu_pfi.pickling import Pickled
 from gpu_pfi.results import display, plots
+from gpu_pfi.results.keys import logger_keys
 from gpu_pfi.results.result import Result, describe_run, summarise
 from gpu_pfi.results.summary import Kind, Summary, check_kind, rank_features
 
@@ -39,6 +40,8 @@ class Comparison(Pickled, Mapping[Any, Result]):
     -------
     to_frame(kind="difference")
         A pandas table of mean importances, with a row for each feature and a column for each key.
+    to_dict(prefix="")
+        The same as floats under the text keys "label/feature", as loggers take them.
     plot(kind="difference", top=10, ax=None)
         Grouped bars, or lines over steps, drawn with matplotlib.
 
@@ -119,6 +122,12 @@ class Comparison(Pickled, Mapping[Any, Result]):
         else:
             columns = display.index(list(self), self.by)
         return pd.DataFrame(means, index=display.index(features, "feature"), columns=columns)
+
+    def to_dict(self, prefix: str = "") -> dict[str, float]:
+        """Each result's `to_dict`, with its label and a "/" after `prefix`."""
+        labelled = zip(logger_keys(list(self), prefix), self.values(), strict=True)
+        each = (result.to_dict(f"{label}/") for label, result in labelled)
+        return {key: value for values in each for key, value in values.items()}
 
     def plot(
         self, *, kind: Kind = "difference", top: int | None = 10, ax: "Axes | None" = None

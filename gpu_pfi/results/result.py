@@ -9,6 +9,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.pickling import Pickled
 from gpu_pfi.results import display, plots
+from gpu_pfi.results.keys import logger_keys
 from gpu_pfi.results.summary import Kind, Summary, check_kind, largest_first, scaled, shares, spread
 
 if TYPE_CHECKING:
@@ -72,6 +73,8 @@ class Result(Pickled):
     -------
     to_frame(kind="difference")
         A pandas table of the importances, as a "difference", "ratio" or "absolute" difference.
+    to_dict(prefix="")
+        The mean importances as floats under text keys, as loggers take them.
     varimp()
         The same in the layout of H2O's table.
     plot(style="bar", kind="difference", top=20, ax=None)
@@ -155,6 +158,16 @@ class Result(Pickled):
             columns["lower"], columns["upper"] = summary.interval.T
         frame = pd.DataFrame(columns, index=display.index(self.features, "feature"))
         return frame.take(largest_first(summary.mean))
+
+    def to_dict(self, prefix: str = "") -> dict[str, float]:
+        """The mean importances in the order of `features`, for TensorBoard, MLflow and the like.
+
+        A key is `prefix` and the feature's name, with only letters, digits, "_", "-" and ".":
+        `"key[column]"` becomes `"key.column"`, and other signs "_". Names that would then be alike
+        are told apart by "_2", "_3" and so on.
+        """
+        keys = logger_keys(self.features, prefix)
+        return dict(zip(keys, self.importances_mean.tolist(), strict=True))
 
     def varimp(self) -> "pd.DataFrame":
         """H2O's table of absolute differences, indexed by `Variable`.
