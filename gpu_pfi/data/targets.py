@@ -1,7 +1,7 @@
 """y and the sample weights, checked and in the form that metrics read."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +10,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_device_of, to_host
 from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.data import as_vector
+from gpu_pfi.data.conversion import input_array
 
 Loss: TypeAlias = Literal["squared", "absolute"]
 """A loss of a prediction's difference from its target, which a metric may declare."""
@@ -54,33 +55,48 @@ def is_missing(values: Array) -> Array:
     return values != values
 
 
+def _describe_gaps(bad: Array) -> str | None:
+    if not bad.any():
+        return None
+    rows = np.flatnonzero(to_host(bad.any(axis=1)))
+    return (
+        f"y is missing or infinite in {len(rows):,} of its rows, first in row {rows[0]}. "
+        "Drop those rows from X and y."
+    )
+
+
 @dataclass(eq=False)
 class RowData:
     """The values that go with each row: y, with a column for each target, and the weights.
 
-    They are on the host or a GPU, as the user gave them. A new one is a field here.
+    They are on the host or a GPU, as the user gave them. A new one is a field here, and
+    is named in `_BY_ROW`.
     """
 
     y: Array
     weights: Array | None
 
+    shape: tuple[int, ...] | None = None
+    """The shape of one row's y as it was given. None stands for that of the columns."""
+
+    gaps: str | None = None
+    """Where the user's y has NaN, which only the user's own metrics may take for a mask."""
+
+    _BY_ROW = "y", "weights"
+
     @classmethod
     def checked(cls, y: Any, sample_weight: Any, n_rows: int) -> "RowData":
         if y is None:
             raise TypeError("y is None. Pass the targets, or the name of a column of X.")
-        values = as_vector(y, "y")
+        values = input_array(y, "y") if getattr(y, "ndim", 0) > 2 else as_vector(y, "y")
         check_length(values, n_rows, "y")
-        values = values.reshape(n_rows, -1)
-        finite = namespace(values).isfinite
-        bad = ~finite(values) if values.dtype.kind == "f" else is_missing(values)
-        if bad.any():
-            rows = np.flatnonzero(to_host(bad.any(axis=1)))
-            raise ValueError(
-                f"y is missing or infinite in {len(rows):,} of its rows, first in row {rows[0]}. "
-                "Drop those rows from X and y."
-            )
+        shape, values = values.shape[1:], values.reshape(n_rows, -1)
+        xp, is_float = namespace(values), values.dtype.kind == "f"
+        gaps = _describe_gaps(~xp.isfinite(values) if is_float else is_missing(values))
+        if gaps and not (is_float and not xp.isinf(values).any()):
+            raise ValueError(gaps)
         if sample_weight is None:
-            return cls(values, None)
+            return cls(values, None, shape, gaps)
         weights = _as_numbers(as_vector(sample_weight, "sample_weight"), "sample_weight")
         check_length(weights, n_rows, "sample_weight")
         if weights.size != n_rows:
@@ -89,7 +105,14 @@ class RowData:
             raise ValueError(
                 "sample_weight has negative, missing or infinite values. Use 0 or more."
             )
-        return cls(values, weights.reshape(n_rows))
+        return cls(values, weights.reshape(n_rows), shape, gaps)
+
+    def check_complete(self) -> None:
+        if self.gaps:
+            raise ValueError(
+                f"{self.gaps} If NaN marks targets to leave out, pass a loss that does so as "
+                "metric=gpu_pfi.Metric(loss, greater_is_better=False)."
+            )
 
     def with_some_weight(self) -> "RowData":
         if self.weights is not None and not self.weights.any():
@@ -100,20 +123,22 @@ class RowData:
         def taken(values: Array) -> Array:
             return values[rows if isinstance(rows, slice) else to_device_of(rows, values)]
 
-        return RowData(*(None if values is None else taken(values) for values in self._values()))
+        fields = {name: getattr(self, name) for name in self._BY_ROW}
+        return replace(self, **{k: taken(v) for k, v in fields.items() if v is not None})
 
     @staticmethod
     def concat(parts: Sequence["RowData"]) -> "RowData":
         """On the host. It has the fields that the first part has."""
-        by_field = zip(*(part._values() for part in parts), strict=True)
-        joined = (None if f[0] is None else np.concatenate([*map(to_host, f)]) for f in by_field)
-        return RowData(*joined)
-
-    def _values(self) -> list[Array | None]:
-        return [getattr(self, field.name) for field in fields(self)]
+        joined: dict[str, Any] = {
+            name: np.concatenate([to_host(getattr(part, name)) for part in parts])
+            for name in RowData._BY_ROW
+            if getattr(parts[0], name) is not None
+        }
+        return replace(parts[0], gaps=next(filter(None, (p.gaps for p in parts)), None), **joined)
 
     @cached_property
     def _factorised(self) -> tuple[HostArray, Array]:
+        self.check_complete()
         if on_gpu(self.y):
             labels, codes = namespace(self.y).unique(self.y.ravel(), return_inverse=True)
             return to_host(labels), codes
@@ -152,6 +177,9 @@ class Targets:
             row_data = RowData.concat([row_data])
         self.row_data, self.device = row_data, device
         self.n_rows, self.n_targets = row_data.y.shape
+        self.shape = (self.n_targets,) if row_data.shape is None else row_data.shape
+        """The shape of one row's y."""
+
         self.weights = device.put(np.empty(0) if row_data.weights is None else row_data.weights)
         """float64; empty for equal weights."""
         self.total_weight = float(self.weights.sum()) if len(self.weights) else float(self.n_rows)
@@ -165,6 +193,12 @@ class Targets:
         if self.classes:
             return self.device.put(self.row_data.positions(self.classes).T)
         return self.device.put(_as_numbers(self.row_data.y, "y").T)
+
+    @property
+    def numbers(self) -> Array:
+        """(rows, targets): y in its own dtype if that is of numbers, on its own device."""
+        y = self.row_data.y
+        return y if y.dtype.kind in "biuf" else _as_numbers(y, "y")
 
     @property
     def nbytes(self) -> int:

@@ -1,5 +1,6 @@
 """What a metric is, to the code that runs it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -46,6 +47,9 @@ class Definition:
     negated: bool = False
     """It is reported with its sign changed, as by scikit-learn's `neg_` scorers."""
 
+    masks: bool = False
+    """It is the user's own, so NaN in y may mark targets that it leaves out."""
+
     fallback: "Definition | None" = None
     """What to use instead where this does not suit the model or the targets."""
 
@@ -80,6 +84,10 @@ class Slopes(NamedTuple):
     """What each row adds through the baseline or the targets alone; its weighted mean is 0."""
 
 
+def _long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
 class Scorer:
     """A metric bound to targets. Predictions are shaped (variants, outputs, rows)."""
 
@@ -97,9 +105,17 @@ class Scorer:
 
     thread_safe = True
 
+    grows_with_rows = False
+    """It is a sum over the rows, so its value on a sample does not estimate that on all."""
+
+    row_advice: str | None = None
+    """How to get a loss for each row from a metric that has none."""
+
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         self.definition, self.targets, self.output = definition, targets, output
         self.device = targets.device
+        self.output_shape: Callable[[], tuple[int, ...] | None] = lambda: None
+        """Gives the shape in which the model returns one row's values, where that is known."""
         self.positive: int | None = None
         """The position of the positive class, for a metric that has one."""
         if definition.has_positive:
@@ -111,6 +127,33 @@ class Scorer:
                 f"metric {self.definition.name!r} takes one label a row, but y has "
                 f'{self.targets.n_targets} columns. Pass labels, not indicators, or use "accuracy".'
             )
+
+    def check_shape(self, size: int | None = None) -> None:
+        """Flattening must not pair a prediction with the target from another place.
+
+        With the `size` of one row's predictions, they must also be as many as its targets.
+        """
+        shape, wanted = self.output_shape() or (size or 1,), self.targets.shape
+        axes = _long_axes(shape), _long_axes(wanted)
+        misplaced = min(map(len, axes)) > 1 and axes[0] != axes[1]
+        if misplaced or size not in (None, self.targets.n_targets):
+            raise ValueError(
+                f"The model returns shape {shape} for each row, but y has {wanted}, and metric "
+                f"{self.definition.name!r} pairs them one to one. Give them the same shape."
+            )
+
+    def as_rows(self, predictions: Array) -> Array:
+        """A copy with each variant's rows in turn, and each row in its `row_shape`."""
+        rows = predictions.transpose(0, 2, 1).copy()
+        return rows.reshape(-1, *self.row_shape(rows.shape[2]))
+
+    def row_shape(self, width: int) -> tuple[int, ...]:
+        """That of y where only axes of length 1 differ, which would otherwise broadcast."""
+        shape = self.output_shape() or ()
+        axes = _long_axes(shape if math.prod(shape) == width else (width,))
+        if axes and axes == _long_axes(self.targets.shape):
+            return self.targets.shape
+        return shape if len(axes) > 1 else axes
 
     def choose_positive(self) -> None:
         classes, label = self.targets.classes, self.definition.pos_label

@@ -1,8 +1,9 @@
-"""Users' own metrics. They run on the host, one variant at a time."""
+"""Users' own metrics. Unless they are `per_row`, they run on the host, one variant at a time."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,10 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.data.targets import Targets
+from gpu_pfi.errors import NotFinite
 from gpu_pfi.metrics.base import CallingScorer, Definition, Scorer, WholeScorer
+from gpu_pfi.metrics.per_row import RowFunction
+from gpu_pfi.metrics.torch_losses import define_loss, is_torch_loss
 from gpu_pfi.models import Output
 from gpu_pfi.pickling import Pickled
 
@@ -27,8 +31,8 @@ class Metric(Pickled):
     """A metric of your own, to pass as `metric=`.
 
     A built-in metric needs no `Metric`: its name is faster, and `help(permutation_importance)`
-    lists them. A `Metric` is called on the host, once for each shuffle. It has no loss for each
-    row, so it does not serve `confidence`, `per_row` or `n_repeats="exact"`.
+    lists them. Nor does a torch loss module. A `Metric` is called on the host, once for each
+    shuffle, unless it is `per_row`. NaN in y reaches the function, which may take it for a mask.
 
     Parameters
     ----------
@@ -37,12 +41,19 @@ class Metric(Pickled):
         weights. It returns one number. With two classes, probabilities and decisions are those of
         the positive class alone. With more there is a column for each, unless `pos_label` is
         given: then they are that class's alone, and `y_true` is 1 for it and 0 for the rest.
+        A torch module is called as in training, `function(y_pred, y_true)` on tensors.
     greater_is_better
         True for a score, False for an error. It is never guessed.
     needs
         "value", "label", "probability" or "decision". By default, what `predict` returns.
     name
         What results call it. By default, the function's own name.
+    per_row
+        Says that `function(y_true, y_pred)` returns a number for each row, from that row alone. The
+        metric is their mean, under any weights. It then serves `confidence`, `per_row`,
+        `n_repeats="exact"` and `tolerance`. The function gets any rows, many shuffles at once, as
+        NumPy arrays on the CPU and CuPy arrays on a GPU. Labels that are not numbers come as their
+        positions among the model's classes, or beside one class's scores as 1 for it and else 0.
 
     Examples
     --------
@@ -55,32 +66,51 @@ class Metric(Pickled):
     >>> result = permutation_importance(lambda X: 2 * X[:, 0], X, 2 * X[:, 0], metric=metric)
     >>> result.metric, result.baseline, (result.importances_mean > 0).tolist()
     ('worst_error', 0.0, [True, False])
+
+    With a loss for each row, it has intervals:
+
+    >>> cubed = Metric(lambda y, p: abs(y - p) ** 3, greater_is_better=False, per_row=True)
+    >>> result = permutation_importance(lambda X: X[:, 0], X, X[:, 0], metric=cubed, confidence=0.9)
+    >>> bool(result.interval[0, 0] > 0)
+    True
     """
 
-    function: Callable[..., float]
+    function: Callable[..., Any]
     _: KW_ONLY
     greater_is_better: bool
     needs: Output | None = None
     name: str | None = None
+    per_row: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise TypeError(f"function={self.function!r} is not a function of (y_true, y_pred).")
         if not isinstance(self.greater_is_better, bool | np.bool_):
             raise TypeError(f"greater_is_better={self.greater_is_better!r} must be True or False.")
+        if not isinstance(self.per_row, bool | np.bool_):
+            raise TypeError(f"per_row={self.per_row!r} must be True or False.")
+        if self.needs is not None and is_torch_loss(self.function):
+            raise ValueError("A torch loss gets the model's output as it is. Leave out needs.")
         if self.needs is not None and self.needs not in _NEEDS:
             raise ValueError(f"needs={self.needs!r} must be None or one of {_NEEDS}.")
 
 
 def define_metric(metric: Metric, pos_label: Hashable) -> Definition:
+    name = metric.name or name_of(metric.function)
+    if is_torch_loss(metric.function):
+        loss = define_loss(metric.function, metric.per_row, bool(metric.greater_is_better))
+        return replace(
+            loss, name=name, fallback=loss.fallback and replace(loss.fallback, name=name)
+        )
     return Definition(
-        metric.name or name_of(metric.function),
-        partial(_Function, metric.function),
+        name,
+        partial(RowFunction if metric.per_row else _Function, metric.function),
         (metric.needs,) if metric.needs else METHODS["predict"],
         bool(metric.greater_is_better),
         best=None if metric.greater_is_better else 0.0,
         has_positive=metric.needs in ("probability", "decision"),
         pos_label=pos_label,
+        masks=True,
     )
 
 
@@ -110,6 +140,8 @@ class _OnHost(Scorer):
         # We copy y, the weights and the predictions, and allow the function as much again.
         self.bytes_per_prediction = 32 + 32 * max(len(targets.classes), targets.n_targets)
         self._y = _flat(to_host(targets.row_data.y))
+        if targets.n_targets > 1:
+            self._y = self._y.reshape(-1, *targets.shape)
         weights = targets.row_data.weights
         self._weights = {} if weights is None else {"sample_weight": to_host(weights)}
 
@@ -133,7 +165,7 @@ class HostScorer(_OnHost, WholeScorer):
         return self.device.put(np.array(scores))
 
     def _as_predicted(self, predictions: HostArray, classes: list[Hashable]) -> HostArray:
-        columns = _flat(predictions[0].T.copy())
+        columns: HostArray = self.as_rows(predictions)
         return np.asarray(classes)[columns] if self.output == "label" else columns
 
     def _mark_positive_rows(self) -> None:
@@ -146,6 +178,8 @@ class HostScorer(_OnHost, WholeScorer):
 
 
 class _Function(HostScorer):
+    row_advice = "If it is the mean of one, have it return them all and pass Metric(per_row=True)."
+
     def __init__(
         self, function: Callable[..., Any], definition: Definition, targets: Targets, output: Output
     ) -> None:
@@ -156,7 +190,10 @@ class _Function(HostScorer):
     def _score(self, predictions: HostArray) -> float:
         if self.positive is not None:
             predictions = self.of_class(predictions, self.positive)[:, None]
-        return self._call((), (self._as_predicted(predictions, self.targets.classes),))
+        score = self._call((), (self._as_predicted(predictions, self.targets.classes),))
+        if math.isnan(score) and (gaps := self.targets.row_data.gaps):
+            raise NotFinite(f"metric {self.definition.name!r} is NaN, and {gaps}")
+        return score
 
 
 class _Caller(_OnHost, CallingScorer):

@@ -51,6 +51,8 @@ class MeanLoss(SumScorer, RowLosses):
                 f"The model predicts {n_predicted} {self.output}s a row, but y has {n_targets}. "
                 f"Pass a column of y for each{advice}."
             )
+        if len(self.targets.shape) > 1:
+            self.check_shape()
 
 
 class LossFunction(MeanLoss):
@@ -155,11 +157,11 @@ class LogLoss(LossFunction):
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self.check_one_target()
-        if output == "logit":
+        if output != "probability":
             self.bytes_per_prediction = 24
 
     def losses(self, predictions: Array, truth: Array) -> Array:
-        losses = self._of_logits if self.output == "logit" else self._of_probabilities
+        losses = self._of_probabilities if self.output == "probability" else self._of_logits
         return losses(predictions, truth[0])
 
     def of_means(self, means: HostArray) -> HostArray:

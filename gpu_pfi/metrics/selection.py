@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_pfi.data.targets import RowData, Targets, check_labels
-from gpu_pfi.metrics import custom, sklearn_scorers
+from gpu_pfi.metrics import custom, sklearn_scorers, torch_losses
 from gpu_pfi.metrics.base import Definition, RowLosses, Scorer, SumScorer, Unsuited
 from gpu_pfi.metrics.catalogue import BY_NAME
+from gpu_pfi.metrics.multilabel import bind_multilabel, is_multilabel, takes_each_label
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.adapters.scales import refusal
 
@@ -47,6 +48,8 @@ def _define(metric: Any, pos_label: Hashable) -> Definition | None:
         return sklearn_scorers.define_by_name(metric, pos_label)
     if sklearn_scorers.is_from_make_scorer(metric):
         return sklearn_scorers.define_scorer(metric)
+    if torch_losses.is_torch_loss(metric):
+        return torch_losses.define_loss(metric)
     if callable(metric) and _takes_model(metric):
         return custom.define_caller(metric, custom.name_of(metric))
     raise TypeError(
@@ -70,11 +73,16 @@ def _takes_model(function: Callable[..., Any]) -> bool:
 def needs_of(definitions: Collection[Definition | None]) -> list[Output] | None:
     """Each metric's first choice of output, as `Model.infer_task` takes them."""
     needs = [each.outputs[0] for each in definitions if each and each.outputs]
+    # The user's own metric gets values in the shape in which the model returns them.
+    if any(each and each.masks and each.outputs[0] == "value" for each in definitions):
+        needs.append("raw")
     return needs if all(definitions) else None
 
 
 def check_classes(definitions: Collection[Definition | None], model: Model, rows: RowData) -> None:
     """Refuse labels that the model lacks, unless only scorers of (model, X, y) will read y."""
+    if not all(each and each.masks for each in definitions):
+        rows.check_complete()
     if model.classes is not None and needs_of(definitions) != []:
         check_labels(rows.labels(), model.classes)
 
@@ -91,7 +99,9 @@ def bind_all(
             f"pos_label={pos_label!r} is not one of the model's classes, which are "
             f"{targets.classes[:10]}. Pass one of them, or None."
         )
-    scorers = [bind(each or automatic(model, pos_label), model, targets) for each in definitions]
+    several = is_multilabel(model, targets)
+    auto = replace(BY_NAME["logloss"], pos_label=pos_label) if several else None
+    scorers = [bind(d or auto or automatic(model, pos_label), model, targets) for d in definitions]
     if pos_label is not None:
         _check_positive_is_used(scorers, pos_label)
     return scorers
@@ -134,16 +144,27 @@ def _check_positive_is_used(scorers: Sequence[Scorer], pos_label: Hashable) -> N
 def bind(definition: Definition, model: Model, targets: Targets) -> Scorer:
     """Build the metric's scorer, or that of its fallback if it does not suit."""
     try:
-        return definition.build(definition, targets, _choose_output(definition, model, targets))
+        if takes_each_label(definition, model, targets):
+            scorer = bind_multilabel(definition, model, targets)
+        else:
+            scorer = definition.build(
+                definition, targets, _choose_output(definition, model, targets)
+            )
     except Unsuited:
         if definition.fallback is None:
             raise
-    return bind(definition.fallback, model, targets)
+        return bind(definition.fallback, model, targets)
+    scorer.output_shape = lambda: model.output_shape
+    return scorer
 
 
 def _choose_output(definition: Definition, model: Model, targets: Targets) -> Output:
     if not definition.outputs:
         return "value"  # Such a metric calls the model itself.
+    if definition.outputs[0] == "raw" and model.raw_scores:
+        return model.raw_output
+    if definition.outputs[0] == "logit" and model.decides_by_logit:
+        return "decision"
     served = [output for output in definition.outputs if output in model.outputs]
     if served and definition.task in (None, model.task):
         # With many classes only probabilities compare one row with another.
@@ -154,7 +175,11 @@ def _choose_output(definition: Definition, model: Model, targets: Targets) -> Ou
         for name, other in BY_NAME.items()
         if other.task == model.task and set(other.outputs) & model.outputs
     ]
-    if definition.task in (None, model.task):
+    if definition.outputs[0] == "raw":
+        cause = (
+            "is a torch loss, which takes values or a network's scores, and this is an estimator"
+        )
+    elif definition.task in (None, model.task):
         cause = f"needs {' or '.join(definition.outputs)} output, which this model does not give"
     else:
         cause = f"is for {definition.task}, and this is a {model.task} model"
@@ -168,15 +193,16 @@ def check_serves(scorer: Scorer, exact: bool, confidence: bool, per_row: bool) -
     """Refuse the options that this scorer does not support."""
     name = scorer.definition.name
     other = '"logloss", "brier" or "accuracy"' if scorer.targets.classes else '"mse" or "mae"'
+    advice = f" {scorer.row_advice}" if scorer.row_advice else ""
     if exact and not isinstance(scorer, SumScorer):
         raise ValueError(
             f'n_repeats="exact" serves metrics that are sums over rows, and {name!r} is not one. '
-            f"Pass a number of repeats, or a metric such as {other}."
+            f"Pass a number of repeats, or a metric such as {other}.{advice}"
         )
     for option in ["confidence"] * confidence + ["per_row"] * per_row:
         if not isinstance(scorer, RowLosses):
             raise ValueError(
                 f"{option} needs a loss for each row, which metric {name!r} does not have. "
-                f"Use a metric such as {other}."
+                f"Use a metric such as {other}.{advice}"
             )
         scorer.check_rows(option)

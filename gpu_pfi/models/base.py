@@ -1,5 +1,6 @@
 """What engines and metrics know of a user's model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +11,7 @@ from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.models.forms import Form
 from gpu_pfi.models.torch_modules import TorchModules
 
-Output: TypeAlias = Literal["value", "probability", "decision", "logit", "label"]
+Output: TypeAlias = Literal["value", "probability", "decision", "logit", "label", "raw"]
 """What a model can be asked for. For n rows, each is a NumPy or CuPy array of shape (n, k).
 
 - value: float32 or float64, a column for each target.
@@ -20,6 +21,9 @@ Output: TypeAlias = Literal["value", "probability", "decision", "logit", "label"
 - logit: a decision whose sigmoid or softmax is the probability. With two classes it is a lone
   column for the second.
 - label: int32 positions in `Model.classes`, a column for each target.
+- raw: float32 or float64, a function's logits or probabilities just as it returns them.
+
+Values and raw scores of more dimensions are flattened, and `Model.output_shape` has their shape.
 """
 
 
@@ -37,6 +41,15 @@ class Model(ABC):
 
     outputs: frozenset[Output]
     """What `predict` can be asked for. Empty until `infer_task` where the task is None."""
+
+    output_shape: tuple[int, ...] | None = None
+    """The shape of what a function last returned for one row. None if it has not been called."""
+
+    raw_scores: Literal["logit", "probability"] | None = None
+    """What its raw output holds, if it has one."""
+
+    decides_by_logit = False
+    """Whether its decision is a logit, though `outputs` has only the former."""
 
     off_scale: str | None = None
     """A clause that says why its values are not on the scale of y, so that "auto" must refuse."""
@@ -60,6 +73,17 @@ class Model(ABC):
     rowwise: bool = False
     """Known to predict each row independently of the others and to leave its input alone."""
 
+    @property
+    def given(self) -> Any:
+        """What the user passed as the model, which may be a `Predictor` around `original`."""
+        return self.original
+
+    @property
+    def raw_output(self) -> Output:
+        """The output with its `raw_scores`. More engines make "logit", which alters only two."""
+        width = self.output_shape and math.prod(self.output_shape)
+        return "logit" if self.raw_scores == "logit" and width not in (None, 2) else "raw"
+
     def for_data(self, rows: Callable[[], Any]) -> "Model":
         """Return the model prepared for the data set, all of which `rows()` gives.
 
@@ -70,6 +94,10 @@ class Model(ABC):
     def is_network_of(self, X: Any) -> bool:
         """Whether it is a torch module that gets these rows as a tensor, and so sees no index."""
         return False
+
+    def activation_bytes(self, X: Any) -> int:
+        """About the largest array that it makes for each of these rows; 0 if that is not known."""
+        return 0
 
     def complete_form(self, form: Form) -> Form:
         """Add to the flat form any setting that the adapter was given and `original` lacks."""
@@ -82,9 +110,10 @@ class Model(ABC):
     def infer_task(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> "Model":
         """A model whose task, classes and outputs are known; this one, if they are already.
 
-        `needs` has the first choice of each metric, or is None for `metric="auto"`. `labels()`
-        gives the sorted distinct values of y, and `sample()` a few rows of X in the user's
-        container. Raises ValueError where the model's output could mean two things.
+        `needs` has the first choice of each metric, or is None for `metric="auto"`. With "raw"
+        among them, `output_shape` is needed too. `labels()` gives the sorted distinct values of y,
+        and `sample()` a few rows of X in the user's container. Raises ValueError where the model's
+        output could mean two things.
         """
         return self
 

@@ -24,6 +24,8 @@ class TorchModules:
 
     def __init__(self, model: object) -> None:
         self._model = model
+        self._holding: set[int] = set()
+        """The threads that are inside `evaluating`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process has globals of its own, so it searches again."""
@@ -39,7 +41,19 @@ class TorchModules:
 
     def evaluating(self) -> AbstractContextManager[object]:
         """Hold the modules in eval mode. Their modes and torch's random state are restored."""
-        return _evaluating(self._modules) if self._modules else nullcontext()
+        # Going through a module's parts at each of a run's calls would cost as much as a small one.
+        if not self._modules or threading.get_ident() in self._holding:
+            return nullcontext()
+        return self._held()
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        with _evaluating(self._modules):
+            self._holding.add(thread := threading.get_ident())
+            try:
+                yield
+            finally:
+                self._holding.discard(thread)
 
 
 @contextmanager

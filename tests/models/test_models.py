@@ -284,8 +284,8 @@ def test_a_feature_with_few_values_needs_few_predictions():
     )
     expected = loop(lambda X: score("mse", y, formula(X)), flags, n_repeats=30)
     assert_matches(result, expected, 1e-12)
-    # The loop makes 91 passes. Each feature needs one, and so does the baseline.
-    assert sum(counted) <= 4 * len(flags)
+    # The loop's 91 passes would fill 28 calls. Each feature needs one, and the baseline two.
+    assert len(counted) <= 5
 
 
 def test_batch_size_stacks_shuffles_into_few_calls():

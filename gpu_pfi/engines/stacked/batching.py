@@ -1,5 +1,6 @@
 """Which rows a model may be given in one call, and the trials that earn it more freedom."""
 
+import sys
 from collections.abc import Callable
 from enum import IntEnum
 
@@ -7,12 +8,23 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import namespace
 from gpu_pfi.backend.threads import blocks
-from gpu_pfi.data import Rows
+from gpu_pfi.data import Rows, Table
+from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.engines.agreement import agree
 from gpu_pfi.engines.base import Predictions
 
 PredictRows = Callable[[Rows], Predictions]
 """Some rows to arrays of shape (rows, outputs)."""
+
+STACK_ROWS = {"host": 1 << 14, "gpu": 1 << 20}
+STACK_BYTES = {"host": 1 << 24, "gpu": 1 << 29}
+"""Larger stacks leave the CPU's cache, and fill a GPU no better."""
+
+ACTIVATION_BYTES = {"host": 1 << 21, "gpu": 1 << 28}
+"""For a network's largest array. Beyond this, each of a CPU's cores waits for main memory."""
+
+FIXED_BATCH = 4096
+"""A `batch_size` up to this may be all that the model takes, so even a small job keeps to it."""
 
 
 class Batching(IntEnum):
@@ -28,6 +40,53 @@ class Batching(IntEnum):
 
     ANY = 2
     """Any rows, any number of times each, with a new index."""
+
+
+def stack_rows(table: Table) -> int:
+    """The rows in a call that suit the input."""
+    side = "host" if table.gpu_index is None else "gpu"
+    return min(STACK_ROWS[side], max(STACK_BYTES[side] // max(table.row_bytes, 1), 256))
+
+
+def fixed_rows(data: Dataset) -> int | None:
+    """Under `batch_size`, the rows in every call of code that we do not know.
+
+    Short calls are filled up, since such code may compile itself for each shape that it meets.
+    """
+    options = data.options
+    if not options.batch_size:
+        return None
+    n_predictions = data.n_rows * (
+        1 + len(data.groups) * (10 if options.exact else options.n_repeats)
+    )
+    # Those who pass a large one have a model whose calls are dear.
+    most = max(min(n_predictions, 4 * stack_rows(data.table)), FIXED_BATCH)
+    if options.memory_limit:  # A call holds three copies of its rows, in under half of the limit.
+        most = min(most, max(options.memory_limit // (8 * (data.table.row_bytes + 64)), 1))
+    return int(min(options.batch_size, most))
+
+
+def rows_that_fill(size: int, n_rows: int) -> int:
+    """The rows in a block whose copies leave the least room unused in calls of `size` rows."""
+
+    def calls(block: int) -> float:
+        whole, rest = divmod(n_rows, block)
+        return whole / (size // block) + (rest and 1 / (size // rest))
+
+    candidates = [min(max(size // copies, 1), n_rows) for copies in range(1, 9)]
+    # Each block has its own stack and donors, so a smaller one must save more than a little.
+    fewest = min(map(calls, candidates))
+    return next(block for block in candidates if calls(block) <= 1.125 * fewest)
+
+
+def keep_freed_memory() -> None:
+    """Spare a network the page faults of fresh memory at each call, which can double its time.
+
+    glibc hands large blocks back to the system until it has seen a larger one freed, up to 32 MiB.
+    This block is never touched, so it takes no memory.
+    """
+    torch = sys.modules["torch"]
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
 
 
 def blockings_agree(predict: PredictRows, n_rows: int, size: int) -> bool:

@@ -28,9 +28,23 @@ class Call(NamedTuple):
     swaps: Sequence[Swap] = ()
     copies: int = 1
 
+    size: int | None = None
+    """In place of `copies`: the rows are repeated up to exactly this many."""
+
+    def stack(self, table: Table) -> Stack:
+        if self.size is None:
+            return table.stack(self.rows, self.copies)
+        own = self.rows
+        if isinstance(own, slice):
+            copies, rest = divmod(self.size, own.stop - own.start)
+            if not rest:
+                return table.stack(own, copies)
+            own = np.arange(own.start, own.stop)
+        return table.stack(np.resize(own, self.size))
+
 
 class _LastStack(threading.local):
-    key: tuple[slice, int] | None = None
+    key: tuple[object, ...] | None = None
     stack: Stack | None = None
 
 
@@ -55,7 +69,7 @@ class Caller:
         self._writes_to_input = self._inspected = self._processes_agree = False
 
     def alone(self, call: Call) -> Any:
-        with self._table.stack(call.rows, call.copies).swapped(call.swaps) as X:
+        with call.stack(self._table).swapped(call.swaps) as X:
             return self._function(X)
 
     def run(self, calls: Sequence[Call], keep: Keep) -> None:
@@ -80,7 +94,7 @@ class Caller:
         last, first = self._last, numbered[0][1]
         stack = last.stack if last.key == _stack_key(first) else None
         last.stack = None  # A call that raises may leave it in any state.
-        stack = stack or self._table.stack(first.rows, first.copies)
+        stack = stack or first.stack(self._table)
         for number, call in numbered:
             with stack.swapped(call.swaps) as X:
                 keep(number, self._function(X))
@@ -94,7 +108,7 @@ class Caller:
 
     def _is_intact(self, stack: Stack, call: Call) -> bool:
         if not self._leaves_input:
-            fresh = self._table.stack(call.rows, call.copies)
+            fresh = call.stack(self._table)
             with stack.swapped(call.swaps) as X, fresh.swapped(call.swaps) as untouched:
                 self._writes_to_input = not self._table.same(X, untouched)
         self._inspected = True
@@ -121,8 +135,8 @@ class Caller:
             return None
 
 
-def _stack_key(call: Call) -> tuple[slice, int] | None:
-    return (call.rows, call.copies) if isinstance(call.rows, slice) else None
+def _stack_key(call: Call) -> tuple[object, ...] | None:
+    return (call.rows, call.copies, call.size) if isinstance(call.rows, slice) else None
 
 
 def _answers(function: Callable[[Any], Any], table: Table, calls: Sequence[Call]) -> list[Any]:

@@ -1,11 +1,12 @@
 """The stacked engine: any model, called on as many shuffled rows at once as is known to be safe."""
 
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,22 +15,34 @@ from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of, to
 from gpu_pfi.backend.threads import ONE_BLAS_THREAD, blocks, one_openmp_thread
 from gpu_pfi.data import Rows, Swap
 from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile, spread, with_scores
-from gpu_pfi.engines.stacked.batching import Batching, PredictRows, blockings_agree, ignores_index
+from gpu_pfi.engines.stacked.batching import (
+    ACTIVATION_BYTES,
+    Batching,
+    PredictRows,
+    blockings_agree,
+    fixed_rows,
+    ignores_index,
+    keep_freed_memory,
+    rows_that_fill,
+    stack_rows,
+)
 from gpu_pfi.engines.stacked.calling import CALLS_IN_A_SHARE, Call, Caller
 from gpu_pfi.engines.stacked.few_values import Changes, codes_if_few, find_changes
 from gpu_pfi.errors import NoClass, NotFinite, is_out_of_memory
 from gpu_pfi.models import Model, Output
 from gpu_pfi.shuffles.donors import BASELINE, Donors, Variants
 
-STACK_ROWS = {"host": 1 << 14, "gpu": 1 << 20}
-STACK_BYTES = {"host": 1 << 24, "gpu": 1 << 29}
-"""Larger stacks leave the CPU's cache, and fill a GPU no better."""
-
 WORTH_THREADS = 2048
 """In predictions. Starting threads takes as long as a quick model does for these."""
 
 MOST_PREDICTIONS = 1 << 22
 """In a tile that is made larger only so that checking its stack costs less."""
+
+CACHED_PREDICTIONS = 1 << 18
+"""A tile of cheap calls grows to this many, which spreads the cost of its donors and its sums."""
+
+MEASURED_ROWS = 16
+"""A network's activations are measured on these."""
 
 MOST_SHUFFLED_IN_A_TRIAL = 256
 """Features. Each costs the trial a swap in every block."""
@@ -57,16 +70,21 @@ class StackedEngine(Engine):
         in_processes = self._on_host and not (model.thread_safe or self._is_network)
         n_processes = job.n_processes if in_processes else 1
         self._threaded = threading.Event()
-        predict = partial(
-            _predict, model, job.outputs, self._threaded if model.thread_safe else None
-        )
+        predict = partial(_predict, model, job.outputs)
+        if model.thread_safe:
+            predict = partial(_in_threads, self._threaded, predict)
+        elif n_processes > 1:  # In this process, `running` holds the model.
+            predict = partial(_in_process, model, predict)
         self._caller = Caller(predict, table, n_processes, model.rowwise)
         self._last_baseline = _LastBaseline()
 
-        side = "host" if self._on_host else "gpu"
-        self.batch = min(STACK_ROWS[side], max(STACK_BYTES[side] // max(table.row_bytes, 1), 256))
-        if job.batch_size:  # Those who pass a large one have a model whose calls are dear.
-            self.batch = min(job.batch_size, (self.batch if model.rowwise else 4 * self.batch))
+        self.batch = min(stack_rows(table), job.batch_size or math.inf)
+        self._width = max(job.width, math.prod(model.output_shape or ()))
+        self.row_bytes = 8 * self._width
+        self._fixed = bool(job.batch_size) and not model.rowwise
+        """Whether every call has exactly `batch` rows."""
+        if self._fixed:
+            self.batch, self.baseline_alone = fixed_rows((job.original or job).data), False
         self.good_rows = min(self.batch, 1024)
         self.batching = Batching.ANY if model.rowwise else Batching.WHOLE
         self._not_finite: list[tuple[Variants, Array]] = []
@@ -92,8 +110,31 @@ class StackedEngine(Engine):
             reads_index = table.indexed and not self._is_network
             reads_index = reads_index and not self._passes(ignores_index, n_rows, self.batch)
             self.batching = Batching.BLOCKS if reads_index else Batching.ANY
-        elif self._is_network and self._passes(blockings_agree, n_rows, self.batch):
-            self.batching = Batching.ANY
+        elif self._is_network:
+            self._suit_activations(n_rows)
+            if self._gains_by_batches(n_rows) and self._passes(blockings_agree, n_rows, self.batch):
+                self.batching = Batching.ANY
+
+    def _gains_by_batches(self, n_rows: int) -> bool:
+        """Rows that make a good batch as they are need no trial, which takes four passes."""
+        if self.job.data.options.exact or not self.batch / 2 <= n_rows <= 1.5 * self.batch:
+            return True
+        return self._on_host and any(self._codes(each) is not None for each in self.used.tolist())
+
+    def _suit_activations(self, n_rows: int) -> None:
+        try:
+            with self._table.stack(slice(0, min(n_rows, MEASURED_ROWS))).swapped([]) as X:
+                row_bytes = self._model.activation_bytes(X)
+        except Exception:  # Some models take only all rows. Any other error comes again in the run.
+            return
+        if row_bytes:
+            on_host = self._model.gpu_index is None
+            n_cores = sys.modules["torch"].get_num_threads() if on_host else 1
+            room = ACTIVATION_BYTES["host" if on_host else "gpu"] * n_cores
+            self.batch = min(self.batch, max(room // row_bytes, 2))
+            self.good_rows = min(self.batch, self.good_rows)
+            if on_host:
+                keep_freed_memory()
 
     def allow_blocks(self, n_rows: int, size: int) -> bool:
         if self.whole_rows and self._passes(blockings_agree, n_rows, min(size, self.batch)):
@@ -105,18 +146,22 @@ class StackedEngine(Engine):
     ) -> bool:
         job, model = self.job, self._model
         size = min(
-            size, n_rows, max(job.budget.fitting(2 * self._table.row_bytes + 128 * job.width), 32)
+            size, n_rows, max(job.budget.fitting(2 * self._table.row_bytes + 128 * self._width), 32)
         )
         outputs = with_scores(job.outputs, model) - {"label"} or job.outputs
-        caller = Caller(partial(model.predict, outputs=outputs), self._table)
-
-        n_all, random = self._table.n_rows, np.random.default_rng(0)
+        table, n_all, random = self._table, self._table.n_rows, np.random.default_rng(0)
+        if (
+            self._fixed and n_all < self.batch
+        ):  # These rows keep their labels, as a stack would not.
+            table = table.take(np.resize(np.arange(n_all), self.batch))
+        caller = Caller(partial(model.predict, outputs=outputs), table)
         shuffled = [(group, random.integers(1, max(n_all, 2))) for group in self._disjoint_groups()]
 
         def predict(moves: list[tuple[HostArray, Any]], rows: Rows) -> Predictions:
             own = np.arange(*rows.indices(n_all)) if isinstance(rows, slice) else rows
             swaps = [Swap(slice(0, len(own)), group, (own + by) % n_all) for group, by in moves]
-            return caller.alone(Call(rows, swaps))  # type: ignore[no-any-return]
+            call, first = self._filled(Call(rows, swaps), isinstance(rows, slice), table.n_rows)
+            return {k: v[first : first + len(own)] for k, v in caller.alone(call).items()}
 
         while True:
             try:
@@ -129,6 +174,18 @@ class StackedEngine(Engine):
                     return False
             size //= 2
             self.halve(2 * size)
+
+    def _filled(self, call: Call, keeps_index: bool, n_all: int) -> tuple[Call, int]:
+        """The call with the fixed number of rows, if there is one, and where its own rows begin."""
+        if not self._fixed:
+            return call, 0
+        if not keeps_index:
+            return Call(call.rows, call.swaps, size=self.batch), 0
+        # Only a stretch of rows keeps its labels, so their neighbours fill the call.
+        start = max(min(call.rows.start, n_all - self.batch), 0)
+        first = call.rows.start - start
+        swaps = [s._replace(at=slice(s.at.start + first, s.at.stop + first)) for s in call.swaps]
+        return Call(slice(start, min(start + self.batch, n_all)), swaps), first
 
     def _disjoint_groups(self) -> Iterator[HostArray]:
         taken = np.zeros(len(self._table.names), bool)
@@ -144,10 +201,15 @@ class StackedEngine(Engine):
     def best_tile(self, n_variants: int, donors: Donors) -> Tile:
         n_blocks = 1 if self.whole_rows else math.ceil(donors.n_rows / self.batch)
         rows = math.ceil(donors.n_rows / n_blocks)
+        if self._fixed and self.repeats_rows:
+            rows = rows_that_fill(self.batch, donors.n_rows)
+            n_blocks = math.ceil(donors.n_rows / rows)
         # A new stack costs as much as a cheap model's call, and inspecting it several times that.
         calls = 4
         if not self._model.rowwise:
-            calls = min(CALLS_IN_A_SHARE, max(MOST_PREDICTIONS // (rows * self._copies(rows)), 4))
+            size = rows * self._copies(rows) * self._width
+            calls = min(CALLS_IN_A_SHARE, max(MOST_PREDICTIONS // size, 4))
+            calls = max(calls, min(CACHED_PREDICTIONS // size, 16 * CALLS_IN_A_SHARE))
         wanted = max(calls * self._copies(rows), min(donors.n_repeats, 64), 8 * donors.exact)
         wanted *= self._caller.n_processes
         threads = self.threads(n_variants * donors.n_rows)
@@ -159,7 +221,8 @@ class StackedEngine(Engine):
 
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:
         stacked = min(self._copies(tile.rows), tile.variants) * tile.rows
-        made = tile.variants * tile.rows * 8 * (2 * self.job.width * len(self.job.outputs) + 5)
+        stacked = self.batch if self._fixed else stacked
+        made = tile.variants * tile.rows * 8 * (2 * self._width * len(self.job.outputs) + 5)
         # The stack, a second for comparing or for changed rows, and the model's own copy.
         copies = 3 * stacked * self._table.row_bytes * self._caller.n_processes
         return copies + made + 3 * donors.n_rows * self._on_host
@@ -191,52 +254,87 @@ class StackedEngine(Engine):
         made: Predictions = {}
         stacked: list[int] = []
         donors = to_host(donors) if self._on_host else donors
-        keep = partial(self._keep, made, len(variants))
+        keep, n_rows = partial(self._keep, made, len(variants)), rows.stop - rows.start
         for feature, at in variants.runs():
-            if feature == BASELINE:
+            if feature == BASELINE and not self._fixed:
                 keep(at, self._baseline(rows))
-            elif skips_rows and (codes := self._codes(feature)) is not None:
+            elif (
+                skips_rows
+                and feature != BASELINE
+                # Calls are filled up, and the changed rows and their baseline take one each.
+                and not (self._fixed and (at.stop - at.start) * n_rows <= 2 * self.batch)
+                and (codes := self._codes(feature)) is not None
+            ):
                 changes = find_changes(codes, rows, donors[sources[at]])
                 keep(at, self._predict_changes(feature, changes, rows))
             else:
                 stacked += range(at.start, at.stop)
-        n_rows = rows.stop - rows.start
-        stacks = self._divide(np.array(stacked, np.intp), n_rows)
-
-        def call_for(stack: HostArray) -> Call:
-            swaps = [
-                Swap(
-                    slice(copies.start * n_rows, copies.stop * n_rows),
-                    self._groups[feature],
-                    _end_to_end(donors, sources[stack[copies]].tolist(), n_rows),
-                )
-                for feature, copies in variants[stack].runs()
-            ]
-            return Call(rows, swaps, len(stack))
-
-        def keep_call(number: int, answer: Predictions | NoClass) -> None:
-            stack = stacks[number]
-            if isinstance(answer, NoClass):
-                raise self._no_class(variants.feature[stack[answer.row // n_rows]])
-            by_copy = _by_copy(answer, len(stack))
-            # Features with few values leave gaps among the variants.
-            edges = [0, *(np.flatnonzero(np.diff(stack) > 1) + 1).tolist(), len(stack)]
-            for start, stop in pairwise(edges):
-                at = slice(stack[start], stack[stop - 1] + 1)
-                keep(at, {output: values[start:stop] for output, values in by_copy.items()})
-
-        self._caller.run([call_for(stack) for stack in stacks], keep_call)
+        self._predict_stacked(made, variants, stacked, sources, rows, donors)
         self._note_not_finite(variants, made)
         return made
 
-    def _keep(self, made: Predictions, n_variants: int, at: slice, some: Predictions) -> None:
+    def _predict_stacked(
+        self,
+        made: Predictions,
+        variants: Variants,
+        stacked: list[int],
+        sources: HostArray,
+        rows: slice,
+        donors: Array,
+    ) -> None:
+        """A cheap model's call takes microseconds, so this does as little as it can for each."""
+        n_rows, groups = rows.stop - rows.start, self._groups
+        features, source_of = variants.feature.tolist(), sources.tolist()
+        if donors.shape[1] != n_rows:
+            donors = namespace(donors).broadcast_to(donors, (len(donors), n_rows))
+
+        def call_for(stack: list[int]) -> tuple[Call, int]:
+            swaps, start = [], 0
+            for feature, run in groupby(stack, features.__getitem__):
+                given = _end_to_end(donors, [source_of[variant] for variant in run])
+                if feature != BASELINE:
+                    swaps.append(Swap(slice(start, start + len(given)), groups[feature], given))
+                start += len(given)
+            call = Call(rows, swaps, len(stack))
+            return self._filled(call, not self.repeats_rows, self._table.n_rows)
+
+        if self._fixed or self._copies(n_rows) > 1:
+            stacks = self._divide(stacked, n_rows)
+            filled = list(map(call_for, stacks))
+            calls, firsts = [call for call, _ in filled], [first for _, first in filled]
+        else:
+            stacks, firsts, every = [[v] for v in stacked], [0] * len(stacked), slice(0, n_rows)
+            given = list(donors)
+            calls = [
+                Call(rows, [Swap(every, groups[features[v]], given[source_of[v]])]) for v in stacked
+            ]
+
+        def keep_call(number: int, answer: Predictions | NoClass) -> None:
+            stack, first = stacks[number], firsts[number]
+            if isinstance(answer, NoClass):
+                copy = (answer.row - first) // n_rows
+                raise self._no_class(features[stack[copy]] if 0 <= copy < len(stack) else BASELINE)
+            if made and len(stack) == 1:
+                for output, values in answer.items():
+                    kept, own = made[output], values[first : first + n_rows].T
+                    on_host = type(own) is type(kept) is np.ndarray
+                    kept[stack[0]] = own if on_host else to_device_of(own, kept)
+                return
+            # Features with few values leave gaps among the variants.
+            has_gaps = stack[-1] - stack[0] >= len(stack)
+            at = np.array(stack) if has_gaps else slice(stack[0], stack[-1] + 1)
+            self._keep(made, len(variants), at, _by_copy(answer, first, len(stack), n_rows))
+
+        self._caller.run(calls, keep_call)
+
+    def _keep(self, made: Predictions, n_variants: int, at: Rows, some: Predictions) -> None:
         for output, values in some.items():
             if output not in made:
                 shape = n_variants, *values.shape[1:]
                 made[output] = self.workspace.array(output, shape, values.dtype)
             made[output][at] = to_device_of(values, made[output])
 
-    def _divide(self, variants: HostArray, n_rows: int) -> list[HostArray]:
+    def _divide(self, variants: list[int], n_rows: int) -> list[list[int]]:
         """The variants of each call."""
         most = min(self._copies(n_rows), math.ceil(len(variants) / self._caller.n_processes))
         return [variants[part] for part in blocks(len(variants), max(most, 1))]
@@ -250,7 +348,7 @@ class StackedEngine(Engine):
     def _predict_changes(self, feature: int, changes: Changes, rows: slice) -> Predictions:
         parts, n_rows = [self._baseline(rows)], rows.stop - rows.start
         size = min(self._copies(n_rows), len(changes.places)) * n_rows
-        for part in blocks(len(changes.rows), size):
+        for part in blocks(len(changes.rows), self.batch if self._fixed else size):
             at = slice(0, part.stop - part.start)
             swap = Swap(at, self._groups[feature], changes.donors[part])
             parts.append(self._alone(Call(changes.rows[part], [swap]), feature))
@@ -258,10 +356,13 @@ class StackedEngine(Engine):
         return {k: all_.take(changes.places, axis=1).swapaxes(0, 1) for k, all_ in joined.items()}
 
     def _alone(self, call: Call, feature: int) -> Predictions:
-        answer = self._caller.alone(call)
+        rows = call.rows
+        answer = self._caller.alone(self._filled(call, False, self._table.n_rows)[0])
         if isinstance(answer, NoClass):
             raise self._no_class(feature)
-        return _by_copy(answer, 1)
+        return _by_copy(
+            answer, 0, 1, rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        )
 
     def _no_class(self, feature: int) -> NotFinite:
         return not_finite("The model predicts NaN", feature, self.job.names)
@@ -291,33 +392,38 @@ def not_finite(fault: str, feature: int, names: Sequence[Any]) -> NotFinite:
     )
 
 
-def _predict(
-    model: Model, outputs: frozenset[Output], threaded: threading.Event | None, X: Any
-) -> Predictions | NoClass:
+def _predict(model: Model, outputs: frozenset[Output], X: Any) -> Predictions | NoClass:
     """A `NoClass` is returned, as only the caller knows which feature a row belongs to."""
-    with ExitStack() as held:
-        held.enter_context(model.predicting())
-        if threaded and threaded.is_set():
-            held.enter_context(one_openmp_thread())
-        try:
-            return model.predict(X, outputs)
-        except NoClass as error:
-            return error
+    try:
+        return model.predict(X, outputs)
+    except NoClass as error:
+        return error
 
 
-def _by_copy(predictions: Predictions, copies: int) -> Predictions:
-    """From (copies x rows, outputs) to (copies, outputs, rows)."""
+def _in_threads(threaded: threading.Event, predict: Callable[[Any], Any], X: Any) -> Any:
+    with one_openmp_thread() if threaded.is_set() else nullcontext():
+        return predict(X)
+
+
+def _in_process(model: Model, predict: Callable[[Any], Any], X: Any) -> Any:
+    with model.predicting():
+        return predict(X)
+
+
+def _by_copy(predictions: Predictions, first: int, copies: int, n_rows: int) -> Predictions:
+    """From (a call's rows, outputs) to (copies, outputs, rows), without the rows that fill it."""
+    own = slice(first, first + copies * n_rows)
     return {
-        output: values.reshape(copies, -1, values.shape[1]).transpose(0, 2, 1)
+        output: values[own].reshape(copies, n_rows, -1).transpose(0, 2, 1)
         for output, values in predictions.items()
     }
 
 
-def _end_to_end(donors: Array, sources: list[int], n_rows: int) -> Array:
+def _end_to_end(donors: Array, sources: list[int]) -> Array:
     """The donors of several variants as one vector; where they are neighbours, with no copy."""
-    first, xp = sources[0], namespace(donors)
+    first = sources[0]
+    if len(sources) == 1:
+        return donors[first]
     if sources == list(range(first, first + len(sources))):
-        chosen = donors[first : first + len(sources)]
-    else:
-        chosen = xp.stack([donors[source] for source in sources])
-    return xp.broadcast_to(chosen, (len(sources), n_rows)).reshape(-1)
+        return donors[first : first + len(sources)].reshape(-1)
+    return namespace(donors).concatenate([donors[source] for source in sources])

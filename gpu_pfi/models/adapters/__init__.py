@@ -4,6 +4,7 @@ from typing import Any
 
 from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.models.adapters.boosters import CatBoostModel, LightGBMBooster, LightGBMClassifier
+from gpu_pfi.models.adapters.declared import declared, owner_of
 from gpu_pfi.models.adapters.estimators import METHODS, Estimator
 from gpu_pfi.models.adapters.functions import Function, Predictor
 from gpu_pfi.models.adapters.networks import Network, network_of
@@ -21,6 +22,8 @@ def adapt(model: Any) -> Model:
     if isinstance(model, type):
         raise TypeError(f"model is the class {model.__name__}. Pass a fitted instance of it.")
     if isinstance(model, Predictor):
+        if (owner := owner_of(model)) is not None and (known := declared(model, adapt(owner))):
+            return known
         if network_of(model.model) is None:
             return Function(model, model.function, model.output, model.classes)
         return Network(model, model.model, model.output, model.classes, model.forward)

@@ -1,18 +1,21 @@
 """Models that are one function of X."""
 
+import copy
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance, to_host
 from gpu_pfi.data.conversion import as_array, count_rows
 from gpu_pfi.models.adapters import task, traits
 from gpu_pfi.models.adapters.outputs import (
     as_columns,
     as_decision,
+    as_numbers,
+    as_rows,
     check_no_nan,
     first_largest,
     logits_to_probabilities,
@@ -43,13 +46,16 @@ class Predictor(Pickled):
 
     Parameters
     ----------
-    model : callable or torch.nn.Module
-        Takes rows of X and returns shape (n_rows,) or (n_rows, k). With `forward` it may be any
-        object. `function` is another name for it.
+    model : callable, torch.nn.Module or estimator
+        Takes rows of X and returns shape (n_rows,) or (n_rows, k), or values of any shape that
+        begins with n_rows. With `forward` it may be any object. `function` is another name for it.
+        An estimator or Booster stands for its method for `output`, or else for `predict`. A tree or
+        linear model, or such a method of one, keeps its fast engine.
     output : {"value", "probability", "logit", "label"}
         What the model returns: estimates of y, scores of its classes, or the classes themselves.
         Probabilities and logits have a column for each class or, with two classes, a lone one for
-        the second. With `forward` it may be left out where the metric takes values or labels.
+        the second. If y has a column of 0 and 1 for each of them, they are of several labels at
+        once. With `forward` it may be left out where the metric takes values or labels.
     classes : sequence, optional
         The classes, in the order of the columns. For an estimator's own method they are by default
         its `classes_`. Otherwise they are 0 to k - 1 if y holds 0 and only such numbers, and else
@@ -58,7 +64,8 @@ class Predictor(Pickled):
         `forward(model, X)` calls the model and returns its predictions. A torch module is in eval
         mode, without gradients, and X is a tensor on its device and dtype. Where X holds text, or
         this dtype would change a whole number or blur a column, a frame comes as it is and an array
-        of numbers as a tensor of its own dtype. Any other model gets X as it is.
+        of numbers as a tensor of its own dtype. A dict or tuple holds tensors of their own dtypes.
+        Any other model gets X as it is.
 
     Examples
     --------
@@ -102,7 +109,7 @@ class Predictor(Pickled):
         model = function if model is None else model
         if forward is not None and not callable(forward):
             raise TypeError(f"forward must be a function of (model, X); got {forward!r}.")
-        if forward is None and not callable(model):
+        if forward is None and not callable(_method_for(model, output)):
             raise TypeError(
                 f"model must be callable; got {type(model).__name__}. Pass one of its methods, "
                 "such as model.predict, or say how to call it with forward=lambda model, X: ...."
@@ -119,7 +126,21 @@ class Predictor(Pickled):
     @property
     def function(self) -> Any:
         """The model as a function of X."""
-        return self.model if self.forward is None else partial(self.forward, self.model)
+        if self.forward is None:
+            return _method_for(self.model, self.output)
+        return partial(self.forward, self.model)
+
+
+def _method_for(model: Any, output: Returns | None) -> Any:
+    """The model, or an estimator's method for this output. None if it has no such method."""
+    if callable(model):
+        return model
+    own = {"probability": "predict_proba", "logit": "decision_function"}.get(str(output), "predict")
+    if hasattr(model, own) and not is_instance(model, "xgboost", "Booster"):
+        return getattr(model, own)
+    if hasattr(model, "classes_"):  # Its `predict` gives labels.
+        return None
+    return getattr(model, "inplace_predict", None) or getattr(model, "predict", None)
 
 
 def checked_classes(given: Any) -> HostArray | None:
@@ -162,19 +183,45 @@ class Function(task.InferringModel):
         else:
             self.task = "regression" if returns == "value" else "classification"
             self.outputs = _OUTPUTS_OF[returns]
+        # The fast engines, which serve known models, make no raw scores.
+        scores = returns if returns == "logit" or returns == "probability" else None
+        self.raw_scores = None if self.rowwise else scores
+
+    def infer_task(self, needs: Collection[Output] | None, labels: Any, sample: Any) -> Self:
+        model = self
+        if needs and set(needs) == {"raw"} and self.raw_scores and self.classes is None:
+            # A torch loss reads y itself, which may then hold soft labels or an ignored index.
+            model = copy.copy(self)
+            model._declare("value")
+        model = task.InferringModel.infer_task(model, needs, labels, sample)
+        if "raw" in (needs or ()) and model.output_shape is None and not self.rowwise:
+            model = copy.copy(model)
+            model._rows(copy.deepcopy(sample()))  # The model may write to its input.
+        return model
 
     def _declared_classes(self) -> HostArray | None:
         return traits.classes_behind(self._function)
 
     def _describe_scores(self, X: Any) -> tuple[int, str, str]:
-        return self._columns(X).shape[1], self._in_messages, str(self._returns)
+        rows = self._rows(X)
+        return (
+            as_columns(rows, len(rows), self._how_called).shape[1],
+            self._in_messages,
+            str(self._returns),
+        )
 
     def predict(self, X: Any, outputs: Collection[Output]) -> dict[Output, Array]:
-        scores = self._as_output(self._columns(X), str(self._returns), self._in_messages)
-        if self._returns in ("value", "label"):
-            return {self._returns: scores}
+        rows = self._rows(X)
+        if self._returns == "value":
+            return {"value": as_numbers(rows.reshape(len(rows), -1), copy=not self.rowwise)}
+        columns = as_columns(rows, len(rows), self._how_called)
+        if "raw" in outputs and len(outputs) == 1:
+            return {"raw": as_numbers(columns, copy=True)}
+        scores = self._as_output(columns, str(self._returns), self._in_messages)
+        if self._returns == "label":
+            return {"label": scores}
         logits = self._returns == "logit"
-        found: dict[Output, Array] = {}
+        found: dict[Output, Array] = {"raw": scores} if "raw" in outputs else {}
         if "probability" in outputs:
             found["probability"] = logits_to_probabilities(scores) if logits else scores
         if "decision" in outputs:
@@ -190,7 +237,9 @@ class Function(task.InferringModel):
     def _call(self, X: Any) -> Any:
         return self._function(X)
 
-    def _columns(self, X: Any) -> Array:
-        n_rows = count_rows(X)
+    def _rows(self, X: Any) -> Array:
+        n_rows = len(X) if type(X) is np.ndarray else count_rows(X)
         with self.predicting():
-            return as_columns(self._call(X), n_rows, self._how_called)
+            rows = as_rows(self._call(X), n_rows, self._how_called)
+        self.output_shape = rows.shape[1:]
+        return rows

@@ -4,16 +4,18 @@ import copy
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
 from gpu_pfi.backend.arrays import Array, HostArray, is_instance, is_sparse, namespace
-from gpu_pfi.data.conversion import count_rows, is_frame, is_on_gpu
+from gpu_pfi.data.conversion import count_rows, is_frame, is_on_gpu, parts_of
 from gpu_pfi.errors import is_out_of_memory
+from gpu_pfi.models.adapters.activations import largest_activation
 from gpu_pfi.models.adapters.functions import Function, Returns
-from gpu_pfi.models.adapters.outputs import as_columns
+from gpu_pfi.models.adapters.outputs import as_rows
+from gpu_pfi.models.adapters.parts import PartFeeder
 from gpu_pfi.models.adapters.tensors import (
     NoTensor,
     NotNumbers,
@@ -44,6 +46,9 @@ class Network(Function):
     _dtypes: list[Any]
     """The input dtypes that it may take, best first. Empty if `forward` gets X as it was given."""
 
+    _feeder: PartFeeder | None = None
+    """In place of those two, for X as a dict or a tuple."""
+
     def __init__(
         self,
         original: Any,
@@ -54,6 +59,7 @@ class Network(Function):
     ) -> None:
         super().__init__(original, partial(forward, model) if forward else model, returns, classes)
         module, self._has_forward = network_of(model), forward is not None
+        self._module = module
         tensors = list(chain(module.parameters(), module.buffers()))
         if any(map(sys.modules["torch"].nn.parameter.is_lazy, tensors)):
             raise ValueError("model has lazy parameters, so it is not fitted. Train it first.")
@@ -82,16 +88,32 @@ class Network(Function):
 
     def for_data(self, rows: Callable[[], Any]) -> Model:
         prepared = copy.copy(self)
-        prepared._survey = None
+        prepared._survey = prepared._feeder = None
         if not prepared.is_network_of(rows()) and prepared.gpu == "able":
             prepared.gpu = "as given"  # A frame would reach the GPU as an array.
         return prepared
 
     def is_network_of(self, X: Any) -> bool:
+        if parts_of(X):
+            if self._feeder is None:
+                self._dtypes, self._feeder = [], self._feeder_for(X)
+            return self._feeder.all_tensors
         if self._survey is None:
             found = survey(X, self._dtype)
             self._dtypes, self._survey = self._dtypes_for(X, found), found
         return bool(self._dtypes)
+
+    def _feeder_for(self, X: Any) -> PartFeeder:
+        feeder = PartFeeder(X, self._function, self._has_forward, self._device, self._dtype)
+        if not self._has_forward:
+            for key, found in feeder.refused.items():
+                raise _no_tensor(f"in X[{key!r}], {found.loss}", found.numbers)
+            self._how_called = f"model({feeder.unpacking}X)"
+        return feeder
+
+    def activation_bytes(self, X: Any) -> int:
+        with self.predicting():
+            return largest_activation(self._module, partial(self._call, X), count_rows(X))
 
     def _dtypes_for(self, X: Any, found: Survey) -> list[Any]:
         """The candidates for `_dtypes`. Raises if X can be given in none without loss."""
@@ -113,16 +135,24 @@ class Network(Function):
         dtypes = [torch.int64, self._dtype] if self._embeds else [self._dtype, torch.int64]
         return [*dtypes, own] if own == torch.uint8 else dtypes
 
-    @contextmanager
-    def predicting(self) -> Iterator[None]:
-        # Under `inference_mode`, a cache that `forward` builds could never be used in training.
-        with super().predicting(), sys.modules["torch"].no_grad():
-            yield
+    def predicting(self) -> AbstractContextManager[object]:
+        held = super().predicting()
+        return _without_gradients(held) if sys.modules["torch"].is_grad_enabled() else held
 
     def _call(self, X: Any) -> Any:
         torch = sys.modules["torch"]
+        # After a module's call the caches are cold, so the usual case is spared all other steps.
+        if self._survey and type(X) is torch.Tensor and X.is_cpu and self._dtypes == [X.dtype]:
+            on_cpu = self._device is None or self._device.type == "cpu"
+            if on_cpu and self._fixed_shape is None:
+                return self._answer(self._function(X.contiguous()), len(X), data_on_gpu=False)
         with nullcontext() if self.gpu_index is None else torch.cuda.device(self.gpu_index):
-            if not self.is_network_of(X):
+            takes_tensors = self.is_network_of(X)
+            if self._feeder is not None:
+                return self._answer(
+                    self._feeder(X), count_rows(X), any(map(is_on_gpu, parts_of(X).values()))
+                )
+            if not takes_tensors:
                 return self._call_module(X, X)
             pieces = row_blocks(X, _DENSE_VALUES) if is_sparse(X) else [X]
             return _joined([self._feed(piece) for piece in pieces])
@@ -198,10 +228,21 @@ class Network(Function):
         return _joined(answers)[:n_rows]
 
     def _call_module(self, X: Any, given: Any) -> Array:
-        returned = self._function(given)
-        if is_instance(returned, "torch", "Tensor") and not is_on_gpu(X):
-            returned = returned.cpu()
-        return as_columns(returned, count_rows(given), self._how_called)
+        return self._answer(self._function(given), count_rows(given), is_on_gpu(X))
+
+    def _answer(self, returned: Any, n_rows: int, data_on_gpu: bool) -> Array:
+        torch = sys.modules["torch"]
+        if not data_on_gpu and isinstance(returned, torch.Tensor):
+            plain = returned.dtype is torch.float32
+            returned = returned.numpy(force=True) if plain else returned.cpu()
+        return as_rows(returned, n_rows, self._how_called)
+
+
+@contextmanager
+def _without_gradients(held: AbstractContextManager[object]) -> Iterator[None]:
+    # Under `inference_mode`, a cache that `forward` builds could never be used in training.
+    with held, sys.modules["torch"].no_grad():
+        yield
 
 
 def _lossy_cast(X: Any, loss: str, own: Any, wanted: Any, gpu_index: int | None) -> ValueError:

@@ -1,5 +1,7 @@
 """From whatever a model returns to the arrays that `Output` describes."""
 
+import dataclasses
+from collections.abc import Mapping
 from itertools import repeat
 from typing import Any
 
@@ -14,43 +16,81 @@ _RANGE_SLACK = 1e-6  # Rounding in float32 can take a probability this far past 
 _SUM_SLACK = 0.01  # Probabilities in bfloat16 are this coarse.
 
 
+def as_rows(returned: Any, n_rows: int, call: str) -> Array:
+    """What the code `call` returned for `n_rows` rows, as an array of shape (n_rows, ...)."""
+    array = returned
+    if type(array) is not np.ndarray or array.dtype.kind != "f":  # Cheap models skip this.
+        if returned is None or _first_part(returned) is not None:
+            kind = "None" if returned is None else f"a {type(returned).__name__}"
+            raise TypeError(
+                f"The model returned {kind}, not an array with {_wanted(n_rows)}. "
+                f"{_forward_remedy(returned, call)}"
+            )
+        array = as_array(returned)
+        if on_gpu(array):  # The model may live on another GPU.
+            array = to_current_gpu(array)
+    if n_rows == 1 and array.ndim < 2 and array.shape != (1,):
+        return array.reshape(1, -1)  # The model has squeezed away the axis of rows.
+    if array.ndim == 0 or len(array) != n_rows:
+        raise _wrong_shape(array.shape, n_rows, returned, call)
+    return array
+
+
 def as_columns(returned: Any, n_rows: int, call: str) -> Array:
-    """What the code `call` returned for `n_rows` rows, as an array of shape (n_rows, k)."""
-    wanted = f"one prediction for each row, of shape ({n_rows},) or ({n_rows}, k)"
-    if returned is None or isinstance(returned, dict | tuple):
-        raise TypeError(
-            f"The model returned {'None' if returned is None else f'a {type(returned).__name__}'}, "
-            f"not an array with {wanted}. {_forward_remedy(returned, call)}"
-        )
-    array = as_array(returned)
-    if on_gpu(array):  # The model may live on another GPU.
-        array = to_current_gpu(array)
-    if n_rows == 1 and array.ndim < 2:  # The model has squeezed away the axis of rows.
-        return array.reshape(1, -1)
-    if array.ndim == 0 or len(array) != n_rows or sum(size != 1 for size in array.shape[1:]) > 1:
-        raise ValueError(
-            f"The model returned shape {array.shape} for {n_rows} rows. It must return {wanted}. "
-            f"{_forward_remedy(returned, call)}"
-        )
+    """The same with shape (n_rows, k), for output that may have no more dimensions."""
+    array = as_rows(returned, n_rows, call)
+    if array.ndim > 2 and sum(size != 1 for size in array.shape[1:]) > 1:
+        raise _wrong_shape(array.shape, n_rows, returned, call)
     return array.reshape(n_rows, -1)
 
 
+def _wanted(n_rows: int) -> str:
+    return f"one prediction for each row, of shape ({n_rows},) or ({n_rows}, k)"
+
+
+def _wrong_shape(shape: tuple[int, ...], n_rows: int, returned: Any, call: str) -> ValueError:
+    own_loss = " Scores of more dimensions need a torch loss as the metric, or output='value'."
+    return ValueError(
+        f"The model returned shape {shape} for {n_rows} rows. It must return {_wanted(n_rows)}. "
+        f"{_forward_remedy(returned, call)}{own_loss * (len(shape) > 2 and shape[0] == n_rows)}"
+    )
+
+
+def _first_part(returned: Any) -> str | None:
+    """The code that takes the likeliest part from several outputs; None for a single output."""
+    if isinstance(returned, Mapping):
+        return f"[{_likeliest(returned, '...')!r}]"
+    if dataclasses.is_dataclass(returned):
+        parts = {each.name: getattr(returned, each.name) for each in dataclasses.fields(returned)}
+        return f".{_likeliest(parts, 'name')}"
+    if isinstance(returned, tuple):
+        return f"[{_likeliest(dict(enumerate(returned)), 0)}]"
+    # A list of numbers is one output. A list of tensors with a row for each row of X is several.
+    is_listed = isinstance(returned, list) and returned and hasattr(returned[0], "requires_grad")
+    return "[0]" if is_listed and returned[0].ndim > 1 else None
+
+
+def _likeliest(parts: Mapping[Any, Any], default: Any) -> Any:
+    """Models often put a loss or None first, so the first part with rows is taken."""
+    with_rows = (key for key, part in parts.items() if getattr(part, "ndim", 0))
+    return next(with_rows, next(iter(parts), default))
+
+
 def _forward_remedy(returned: Any, call: str) -> str:
-    example = "..."
-    if isinstance(returned, tuple | dict) and returned:
-        example = f"{call}[{next(iter(returned)) if isinstance(returned, dict) else 0!r}]"
+    part = _first_part(returned)
     return (
         "Say how to get the predictions, as in "
-        f"gpu_pfi.Predictor(model, forward=lambda model, X: {example})."
+        f"gpu_pfi.Predictor(model, forward=lambda model, X: {call + part if part else '...'})."
     )
 
 
 def as_numbers(columns: Array, *, copy: bool) -> Array:
     """The columns as float32 or float64. Copy if the model may return its input or reuse memory."""
     try:
-        if columns.dtype.kind not in "biufO":
+        kind = columns.dtype.kind
+        if kind not in "biufO":
             raise TypeError(columns.dtype)
-        narrow = columns.dtype in (np.float16, np.float32)
+        narrow = kind == "f" and columns.itemsize <= 4
         return columns.astype(np.float32 if narrow else np.float64, copy=copy)
     except (TypeError, ValueError):
         raise ValueError(

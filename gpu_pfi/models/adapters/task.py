@@ -81,13 +81,14 @@ class InferringModel(Model):
 
 def _output_for(needs: Collection[Output] | None, function: str) -> Literal["value", "label"]:
     """What an undeclared output is, by the metrics asked for. `function` is how to write it."""
-    if needs is not None and set(needs) == {"value"}:
+    kinds = {"value" if need == "raw" else need for need in needs or ()}
+    if kinds == {"value"}:
         return "value"
-    if needs is not None and set(needs) == {"label"}:
+    if kinds == {"label"}:
         return "label"
     if needs is None:
         cause = "metric='auto' cannot choose. Name a metric such as 'rmse' or 'accuracy', or pass"
-    elif set(needs) == {"value", "label"}:
+    elif kinds == {"value", "label"}:
         cause = "the metrics need both values and class labels. Choose one kind, or pass"
     else:
         cause = "logits and probabilities cannot be told apart. Pass"

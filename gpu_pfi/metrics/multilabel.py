@@ -1,0 +1,148 @@
+"""Several labels at once: y has a column of 0 and 1 for each of a function's scores.
+
+Each label is a question of two classes, and a metric is the mean over labels. A row is accurate
+only if all of its labels are right. Both are as in scikit-learn.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpu_pfi.backend.arrays import Array, HostArray
+from gpu_pfi.data.targets import Targets, Unscorable
+from gpu_pfi.metrics.base import (
+    Definition,
+    Distances,
+    RowLosses,
+    Scorer,
+    SumScorer,
+    Unsuited,
+    WholeScorer,
+)
+from gpu_pfi.metrics.catalogue import BY_NAME
+from gpu_pfi.metrics.confusion import TRACE, Confusion
+from gpu_pfi.models import Model, Output, links
+from gpu_pfi.models.adapters.outputs import check_probabilities
+
+_ONE_HOT = (
+    "y has exactly one 1 in each row, so its columns may be the classes of one label or several "
+    "labels. For one label, pass y.argmax(1). For several, pass a loss of your own as the metric, "
+    "such as torch.nn.BCEWithLogitsLoss()."
+)
+
+
+def is_multilabel(model: Model, targets: Targets) -> bool:
+    if not model.raw_scores or targets.n_targets == 1 or targets.classes[:2] != [0, 1]:
+        return False
+    return set(targets.row_data.labels().tolist()) <= {0, 1}
+
+
+def takes_each_label(definition: Definition, model: Model, targets: Targets) -> bool:
+    """A metric of the user's own may read one-hot rows, and a torch loss any."""
+    if definition.outputs[:1] in ((), ("raw",)) or not is_multilabel(model, targets):
+        return False
+    return _is_built_in(definition) or bool((targets.numbers.sum(axis=1) != 1).any())
+
+
+def _is_built_in(definition: Definition) -> bool:
+    return definition.name in BY_NAME and definition.build is BY_NAME[definition.name].build
+
+
+def bind_multilabel(definition: Definition, model: Model, targets: Targets) -> Scorer:
+    if not _is_built_in(definition) or definition.task != model.task:
+        served = [name for name, each in BY_NAME.items() if each.task == model.task]
+        raise Unsuited(
+            f"metric {definition.name!r} does not serve several labels at once. Choose from "
+            f"{served}, or pass output='value' and a gpu_pfi.Metric, which gets the model's scores."
+        )
+    if definition.pos_label is not None:
+        raise Unsuited("pos_label does not go with several labels at once. Leave it out.")
+    logits = model.raw_scores == "logit"
+    made = {"label", "probability", *["logit", "decision"] * logits}
+    output = next(each for each in definition.outputs if each in made)
+    kind: Any = definition.build
+    wrapper = _Whole if issubclass(kind, WholeScorer) else _Sums
+    if issubclass(kind, SumScorer) and issubclass(kind, RowLosses):
+        wrapper = _Losses
+    return wrapper(definition, targets, output, model)
+
+
+class _EachLabel(Scorer):
+    def __init__(self, definition: Definition, targets: Targets, output: Output, model: Model):
+        super().__init__(replace(definition, has_positive=False), targets, model.raw_output)
+        self._logits, self._parts = model.raw_scores == "logit", []
+        together = definition.name == "accuracy"
+        for label in range(1 if together else targets.n_targets):
+            columns = slice(None) if together else slice(label, label + 1)
+            row_data = replace(targets.row_data, y=targets.row_data.y[:, columns], shape=None)
+            own = Targets(row_data, np.arange(2), self.device)
+            try:
+                self._parts.append((definition.build(definition, own, output), columns))
+            except Unscorable as reason:
+                raise Unscorable(f"In column {label} of y: {reason}") from None
+        scorers = [scorer for scorer, _ in self._parts]
+        self.bytes_per_prediction = 16 + max(each.bytes_per_prediction for each in scorers)
+        self.bytes_per_variant = max(each.bytes_per_variant for each in scorers)
+        self.resident_bytes = sum(each.resident_bytes + each.targets.nbytes for each in scorers)
+        self._several = (self.device.put(targets.numbers).sum(axis=1) != 1).astype(np.float64)
+        self.n_sums = 1 + sum(each.n_sums for each in scorers)
+
+    def _each(self, scores: Array) -> Iterator[tuple[Any, Array]]:
+        """Each label's scorer, with its predictions."""
+        self.check_shape(size=scores.shape[1])
+        if not self._logits:
+            check_probabilities(scores, sums=False, function="model")
+        for scorer, columns in self._parts:
+            own = scores[:, columns]
+            if scorer.output == "label":
+                own = (own > (0.0 if self._logits else 0.5)).astype(np.int32)
+            elif scorer.output == "probability" and self._logits:
+                own = links.sigmoid(own.copy())
+            yield scorer, own
+
+
+class _Whole(_EachLabel, WholeScorer):
+    def scores(self, predictions: Array) -> Array:
+        if not self._several.any():
+            raise Unscorable(_ONE_HOT)
+        return sum(scorer.scores(own) for scorer, own in self._each(predictions)) / len(self._parts)
+
+
+class _Sums(_EachLabel, SumScorer):
+    """The last sum counts the rows without exactly one label, which may be on other machines."""
+
+    def sums(self, predictions: Array, rows: slice) -> Array:
+        xp, sums = self.device.xp, [each.sums(own, rows) for each, own in self._each(predictions)]
+        return xp.concatenate(
+            [*sums, xp.zeros((len(predictions), 1)) + self._several[rows].sum()], 1
+        )
+
+    def finish(self, sums: HostArray) -> HostArray:
+        if not sums[0, -1]:
+            raise Unscorable(_ONE_HOT)
+        each = zip(self._parts, np.split(sums[:, :-1], len(self._parts), axis=1), strict=True)
+        return np.asarray(np.mean([_finished(scorer, own) for (scorer, _), own in each], axis=0))
+
+
+def _finished(scorer: Any, sums: HostArray) -> Any:
+    """A cluster's summary of y has only the first label's classes, so the sums give each one's."""
+    if not isinstance(scorer, Confusion):
+        return scorer.finish(sums)
+    wrong, right = sums[:, ::2], sums[:, 1::2]
+    actual = right[0] + wrong[0, ::-1]
+    return scorer.of_counts(right, right + wrong, actual * (actual > TRACE**0.9))
+
+
+class _Losses(_Sums, RowLosses):
+    def __init__(self, definition: Definition, targets: Targets, output: Output, model: Model):
+        super().__init__(definition, targets, output, model)
+        first: Any = self._parts[0][0]
+        self.largest_loss, self.zero_one = first.largest_loss, first.zero_one
+
+    def distances(self, predictions: Array, rows: slice) -> Distances:
+        xp, each = self.device.xp, [s.distances(own, rows) for s, own in self._each(predictions)]
+        values = xp.concatenate([one.values for one in each], 1)
+        targets = xp.concatenate([one.targets for one in each])
+        return Distances(values, targets, each[0].squared, 1 / len(each))
