@@ -70,5 +70,12 @@ def test_correlated_features(run):
 def test_torch_loop(run):
     torch = pytest.importorskip("torch")
     with torch.random.fork_rng(devices=[]):
-        history = run("torch_loop", pictures=1)["history"].to_frame()
-    assert set(history[15].nlargest(5).index) == set(range(5))
+        found = run("torch_loop", pictures=1)
+        random_state = torch.get_rng_state()
+        plain, _ = found["train"](with_importances=False)
+        assert torch.get_rng_state().equal(random_state)
+    history, watched = found["history"].to_frame(), found["network"]
+    assert list(history) == [1, 2, 3, 4, 5, 6]
+    assert set(history[6].nlargest(3).index) == {"usage[0]", "usage[1]", "account[0]"}
+    assert watched.training
+    torch.testing.assert_close(watched.state_dict(), plain.state_dict(), rtol=0, atol=0)

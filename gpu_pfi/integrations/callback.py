@@ -1,9 +1,10 @@
 """What the callbacks of all training libraries share."""
 
 import copy
+import re
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, TypeAlias, Unpack
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from gpu_pfi.comparing import as_comparison
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.evaluator import Evaluator, by_metric, dataset_of, evaluator_of
 from gpu_pfi.execution.setup import bind_metrics, parse_model
+from gpu_pfi.models import Model
+from gpu_pfi.models.adapters.declared import Declared
+from gpu_pfi.models.adapters.scales import CUSTOM_OBJECTIVE
 from gpu_pfi.options import OptionKeywords, is_whole, repeatable, require
 from gpu_pfi.pickling import Pickled
 from gpu_pfi.results import Comparison, Result
@@ -23,8 +27,19 @@ MEMORY_LIMIT = 1 << 29
 OnResult = Callable[[int, Any], object]
 
 
+Margins: TypeAlias = Literal["value", "logit"]
+
+
+def checked_margins(output: Margins | None) -> Margins | None:
+    require(output in (None, "value", "logit"), "output", output, '"value", "logit" or None')
+    return output
+
+
 class Recorder(Pickled):
     """Evaluates a model as it is trained. A library's callback calls `_begin`, then `_reach`."""
+
+    output: Margins | None = None
+    """What a booster's margins are under a custom objective, if the user has said so."""
 
     def __init__(
         self,
@@ -78,18 +93,22 @@ class Recorder(Pickled):
         self._results = {at: results for at, results in earlier.items() if at <= step}
         self._step, self._checked = step, False
 
-    def _reach(self, step: int, model: Any) -> None:
+    def _reach(self, step: int, model: Any) -> Result | Comparison | None:
+        """Returns the answer, if one was due."""
         # Steps may come in twos, or the same one several times.
         due, self._step = step // self.every > self._step // self.every, step
         if not due and self._checked:
-            return
+            return None
         self._checked = True
         dataset_of(self._evaluator)
-        answer = self._apart(self._evaluate if due else self._check, model)
-        if due:
+        answer: Result | Comparison | None = self._apart(
+            self._evaluate if due else self._check, model
+        )
+        if answer is not None:
             self._results[step] = by_metric(answer)
             if self.on_result is not None:
                 self.on_result(step, answer)
+        return answer
 
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
         """Call `work` on the model in such a way that its training cannot notice."""
@@ -99,6 +118,22 @@ class Recorder(Pickled):
         """A model that does not suit the data or the metric stops the fit at its first step."""
         bind_metrics(parse_model(model, self._dataset).model, self._dataset, Device())
 
+    def _advised(self, work: Callable[[Any], Any], model: Model, custom_objective: bool) -> Any:
+        """The usual advice is to pass a `Predictor`, which a callback's user cannot do."""
+        try:
+            return work(model)
+        except ValueError as error:
+            if not custom_objective or self.output or not re.search("Predictor|'auto'", str(error)):
+                raise
+            cause = "The metric cannot read this model's output"
+            if "'auto'" in str(error):
+                cause = "metric='auto' cannot compare this model's output with y"
+            raise ValueError(
+                f"{cause}: {CUSTOM_OBJECTIVE}. Pass the callback output='logit' if they are logits "
+                "of classes. If they estimate y, say so with output='value' or by naming a metric "
+                "such as 'rmse'. Otherwise pass a gpu_pfi.Metric of the margins."
+            ) from error
+
     def _evaluate(self, model: Any) -> Result | Comparison:
         answer = evaluator_of(self._dataset)(model)
         if index := next(iter(by_metric(answer).values())).device.partition(":")[2]:
@@ -106,6 +141,17 @@ class Recorder(Pickled):
             with gpu.active():
                 gpu.xp.get_default_memory_pool().free_all_blocks()
         return answer
+
+    def _declared(
+        self, booster: Model, margins: Callable[[Any], Any], width: int, classes: HostArray | None
+    ) -> Model:
+        """The booster of a custom objective, whose `width` margins are what `output` says."""
+        if self.output == "value":
+            return Declared(booster, margins, "value", None)
+        model = Declared(booster, margins, "logit", self._labels_of(max(width, 2), classes))
+        if self.output is None:  # A classifier's margins rank its classes, on a scale of their own.
+            model.outputs, model.decides_by_logit = frozenset({"decision", "label"}), False
+        return model
 
     def _labels_of(self, n_classes: int, classes: HostArray | None) -> HostArray:
         """What y calls the classes that a Booster numbers."""

@@ -3,14 +3,17 @@
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
 import psutil
 
 from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.data.conversion import without_tensor
 from gpu_pfi.integrations import installed_by
-from gpu_pfi.integrations.callback import OnResult, Recorder
+from gpu_pfi.integrations.callback import Margins, OnResult, Recorder, checked_margins
+from gpu_pfi.models import Model
 from gpu_pfi.models.adapters.boosters import LightGBMBooster
 from gpu_pfi.models.adapters.functions import checked_classes
 from gpu_pfi.options import OptionKeywords
@@ -29,6 +32,7 @@ class ImportanceCallback(Recorder):
 
     A step is the number of rounds done. Under distributed training the first of the parameter
     `machines` alone computes. A pickle of the callback includes `X` and `y`.
+    With a custom objective, other than an `LGBMClassifier`'s, `output` or `metric` must be given.
 
     Parameters
     ----------
@@ -38,6 +42,8 @@ class ImportanceCallback(Recorder):
         How many rounds lie between results.
     on_result : callable, optional
         Called with `(step, result)` as each result is made, for example to log it.
+    output : {"value", "logit"}, optional
+        What the margins are under a custom objective: estimates of y, or logits of classes.
     classes : sequence, optional
         The labels in y of the model's classes, in its order. By default the `classes_` of the
         `LGBMClassifier` that is fitted, and under `lightgbm.train` 0, 1, ...
@@ -73,11 +79,12 @@ class ImportanceCallback(Recorder):
         *,
         every: int,
         on_result: OnResult | None = None,
+        output: Margins | None = None,
         classes: Any = None,
         **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(X, y, every=every, on_result=on_result, **options)
-        self._classes = checked_classes(classes)
+        self.output, self._classes = checked_margins(output), checked_classes(classes)
         self.order = 25  # It runs after the callbacks that log, and before early stopping at 30.
 
     def __call__(self, env: Any) -> None:
@@ -85,20 +92,35 @@ class ImportanceCallback(Recorder):
             if not isinstance(env.model, lightgbm.Booster):
                 raise TypeError("ImportanceCallback follows one model. Use lightgbm.train, not cv.")
             self._begin(env.iteration)
-            self._labels = _wrapper_classes() if self._classes is None else self._classes
+            fitted = _wrapper_classes()
+            self._labels = fitted if self._classes is None else self._classes
+            self._classifies = fitted is not None
             self._computes = _is_first_machine(env.params)
         if self._computes:
             self._reach(env.iteration + 1, env.model)
 
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
-        adapted = LightGBMBooster(model, lambda count: self._labels_of(count, self._labels))
+        booster = LightGBMBooster(model, lambda count: self._labels_of(count, self._labels))
+        adapted: Model = booster
+        if (custom := booster.task is None) and (self.output or self._classifies):
+            width = model.num_model_per_iteration()
+            adapted = self._declared(booster, partial(_margins, model), width, self._labels)
+        elif self.output and (self.output == "value") != (booster.task == "regression"):
+            raise ValueError(
+                f"output={self.output!r} is for a custom objective, and LightGBM's own says that "
+                f"this is a {booster.task} model. Leave it out."
+            )
         try:
-            return work(adapted)
+            return self._advised(work, adapted, custom)
         finally:
             # Each prediction sets the number of threads for all of LightGBM, and training's sums
             # depend on it. One more prediction sets it back.
             threads = _parameter(model.params, _THREADS, 0)
             model.predict(np.zeros((1, model.num_feature())), num_threads=threads)
+
+
+def _margins(booster: Any, X: Any) -> Any:
+    return booster.predict(without_tensor(X))
 
 
 def _wrapper_classes() -> HostArray | None:

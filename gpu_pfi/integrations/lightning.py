@@ -9,6 +9,7 @@ from gpu_pfi.integrations.callback import OnResult, Recorder
 from gpu_pfi.models import Predictor
 from gpu_pfi.models.adapters.functions import Returns
 from gpu_pfi.options import OptionKeywords, require
+from gpu_pfi.results import Comparison, Result
 
 with installed_by("lightning"):
     import torch
@@ -21,6 +22,9 @@ _SHARDED = strategies.FSDPStrategy, strategies.ModelParallelStrategy
 class ImportanceCallback(Recorder, Callback):  # type: ignore[misc]
     """Records the importances of a LightningModule's `forward` in `history`.
 
+    The module predicts in the trainer's precision. Each result also goes to the trainer's loggers,
+    under "importance/" and the keys of its `to_dict`.
+
     Under distributed training global rank 0 alone computes. Where ranks are spawned processes,
     the history stays in that process: use `on_result` to get results out.
 
@@ -28,6 +32,7 @@ class ImportanceCallback(Recorder, Callback):  # type: ignore[misc]
     ----------
     X, y
         The rows to score, usually held out, in any form that `permutation_importance` takes.
+        A `DataLoader` of `(inputs, y)` batches needs no `y`.
     every : int
         How many units lie between results. `history` is keyed by the number of them done.
     unit : {"step", "epoch"}
@@ -78,7 +83,7 @@ class ImportanceCallback(Recorder, Callback):  # type: ignore[misc]
     def __init__(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
         every: int,
         unit: Literal["step", "epoch"] = "step",
@@ -112,14 +117,20 @@ class ImportanceCallback(Recorder, Callback):  # type: ignore[misc]
     ) -> None:
         if trainer.is_global_zero:
             step = trainer.global_step if self.unit == "step" else trainer.current_epoch
-            self._reach(step, pl_module)
+            self._log(trainer, self._reach(step, pl_module))
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.is_global_zero and self.unit == "epoch":
-            self._reach(trainer.current_epoch + 1, pl_module)
+            self._log(trainer, self._reach(trainer.current_epoch + 1, pl_module))
+
+    def _log(self, trainer: Any, answer: Result | Comparison | None) -> None:
+        # The module's own `log` would wait for the other ranks, and add to what callbacks monitor.
+        if answer is not None:
+            for logger in trainer.loggers:
+                logger.log_metrics(answer.to_dict("importance/"), step=trainer.global_step)
 
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
         # `forward` may draw from NumPy or Python. The module's own GPU generator is put back by
         # every evaluation, and asking for the others' would wake GPUs that this rank does not use.
-        with isolate_rng(include_cuda=False):
+        with isolate_rng(include_cuda=False), model.trainer.precision_plugin.forward_context():
             return work(replace(self._predictor, model=model) if self._predictor else model)

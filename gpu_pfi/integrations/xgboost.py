@@ -7,10 +7,11 @@ from typing import Any, Unpack
 
 from gpu_pfi.errors import for_this_caller
 from gpu_pfi.integrations import installed_by
-from gpu_pfi.integrations.callback import OnResult, Recorder
+from gpu_pfi.integrations.callback import Margins, OnResult, Recorder, checked_margins
 from gpu_pfi.integrations.xgboost_missing import current_training, trained_missing
+from gpu_pfi.models import Model, Output
 from gpu_pfi.models.adapters.functions import checked_classes
-from gpu_pfi.models.adapters.traits import check_xgboost_version
+from gpu_pfi.models.adapters.traits import check_xgboost_version, xgboost_settings
 from gpu_pfi.models.adapters.xgboost import XGBoostModel
 from gpu_pfi.options import OptionKeywords, require
 
@@ -22,7 +23,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
     """Records importances in `history`, for `xgboost.train` and the scikit-learn wrappers.
 
     A step is the number of rounds in the model. Under distributed training rank 0 alone computes.
-    With a custom objective, other than an `XGBClassifier`'s, `metric` must be given.
+    With a custom objective, other than an `XGBClassifier`'s, `output` or `metric` must be given.
     A pickle of the callback, or of an estimator that holds it, includes `X` and `y`.
 
     Parameters
@@ -33,6 +34,8 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         How many rounds lie between results.
     on_result : callable, optional
         Called with `(step, result)` as each result is made, for example to log it.
+    output : {"value", "logit"}, optional
+        What the margins are under a custom objective: estimates of y, or logits of classes.
     classes : sequence, optional
         The labels in y of classes 0, 1, ... Needed unless y holds only those numbers.
     missing : float, optional
@@ -70,6 +73,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         *,
         every: int,
         on_result: OnResult | None = None,
+        output: Margins | None = None,
         classes: Any = None,
         missing: float | None = None,
         **options: Unpack[OptionKeywords],
@@ -78,7 +82,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         require(isinstance(missing, Real | None), "missing", missing, "a number or None")
         super().__init__(X, y, every=every, on_result=on_result, **options)
         self._classes = checked_classes(classes)
-        self.missing = missing
+        self.output, self.missing = checked_margins(output), missing
 
     def before_training(self, model: Any) -> Any:
         if not isinstance(model, xgboost.Booster):
@@ -106,13 +110,32 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
         # XGBoost keeps its random generator and its link to the other ranks in the thread. In the
         # training thread, copying a Booster would reseed it, and a DMatrix would wait for them.
+        custom = self._custom_objective
         with ThreadPoolExecutor(1, initializer=for_this_caller()) as thread:
-            return thread.submit(lambda: work(self._adapted(model))).result()
+            return thread.submit(lambda: self._advised(work, self._adapted(model), custom)).result()
 
-    def _adapted(self, booster: Any) -> XGBoostModel:
-        return XGBoostModel(
+    def _adapted(self, booster: Any) -> Model:
+        adapted = XGBoostModel(
             booster,
             missing=self._marker,
-            custom_objective=self._custom_objective,
+            custom_objective=self._custom_objective and self.output is None,
             class_labels=lambda count: self._labels_of(count, self._classes),
+        )
+        if self.output is None or (self.output == "logit" and "probability" in adapted.outputs):
+            return adapted
+        if self.output == "value" and adapted.task == "regression":
+            adapted.off_scale = None
+            return adapted
+        # XGBoost applies the link of the objective in its parameters, whatever it was trained on.
+        settings = xgboost_settings(booster)
+        objective = settings["objective"]["name"]
+        if self.output == "value" or objective not in ("reg:squarederror", "binary:logitraw"):
+            raise ValueError(
+                f"output={self.output!r} does not go with the objective {objective!r} in XGBoost's "
+                "parameters, whose link it applies to the margins. Leave out one of them."
+            )
+        source: Output = "value" if adapted.task == "regression" else "decision"
+        width = int(settings["learner_model_param"]["num_target"])
+        return self._declared(
+            adapted, lambda X: adapted.predict(X, [source])[source], width, self._classes
         )
