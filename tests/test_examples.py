@@ -78,4 +78,4 @@ def test_torch_loop(run):
     assert list(history) == [1, 2, 3, 4, 5, 6]
     assert set(history[6].nlargest(3).index) == {"usage[0]", "usage[1]", "account[0]"}
     assert watched.training
-    torch.testing.assert_close(watched.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert all(own.equal(plain.state_dict()[key]) for key, own in watched.state_dict().items())

@@ -25,6 +25,9 @@ class OwnLosses(SumScorer, RowLosses):
 
     n_sums = 2
 
+    y: Array
+    """All rows' targets on the device, as `losses` takes them."""
+
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self._lock = threading.Lock()

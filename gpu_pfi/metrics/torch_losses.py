@@ -183,8 +183,9 @@ class _KnownLoss(_TorchLoss, OwnLosses):
         ):
             raise Unsuited  # The loss itself says what is wrong.
         for weights in getattr(loss, "weight", None), getattr(loss, "pos_weight", None):
-            may_be_by_row = self._name not in _OF_INDICES and weights is not None
-            if may_be_by_row and weights.ndim > len(targets.shape) and len(weights) > 1:
+            if weights is None or self._name in _OF_INDICES:
+                continue
+            if weights.ndim > len(targets.shape) and len(weights) > 1:
                 raise Unsuited  # It holds a weight for each row, so it needs all rows in order.
 
     @cached_property

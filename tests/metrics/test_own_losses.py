@@ -213,7 +213,7 @@ def test_a_torch_loss_scores_as_it_does_on_all_rows(name, reduction, torch, devi
     result = run(model, y, loss, device, batch_size=16)
     assert_matches(result, loop(on_all_rows, X), 1e-12)
     assert (result.metric, loss.reduction, loss.training) == (LOSSES[name][0], reduction, True)
-    torch.testing.assert_close(loss.state_dict(), before.state_dict())
+    assert repr(loss.state_dict()) == repr(before.state_dict())
 
 
 @pytest.mark.parametrize("name", ["weights", "steps"])

@@ -78,13 +78,14 @@ class StackedEngine(Engine):
         self._caller = Caller(predict, table, n_processes, model.rowwise)
         self._last_baseline = _LastBaseline()
 
-        self.batch = min(stack_rows(table), job.batch_size or math.inf)
+        self.batch = min(stack_rows(table), job.batch_size or sys.maxsize)
         self._width = max(job.width, math.prod(model.output_shape or ()))
         self.row_bytes = 8 * self._width
-        self._fixed = bool(job.batch_size) and not model.rowwise
+        size = None if model.rowwise else fixed_rows((job.original or job).data)
+        self._fixed = size is not None
         """Whether every call has exactly `batch` rows."""
-        if self._fixed:
-            self.batch, self.baseline_alone = fixed_rows((job.original or job).data), False
+        if size is not None:
+            self.batch, self.baseline_alone = size, False
         self.good_rows = min(self.batch, 1024)
         self.batching = Batching.ANY if model.rowwise else Batching.WHOLE
         self._not_finite: list[tuple[Variants, Array]] = []
