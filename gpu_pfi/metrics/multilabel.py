@@ -71,7 +71,7 @@ def bind_multilabel(definition: Definition, model: Model, targets: Targets) -> S
 
 class _EachLabel(Scorer):
     def __init__(self, definition: Definition, targets: Targets, output: Output, model: Model):
-        super().__init__(replace(definition, has_positive=False), targets, model.raw_output)
+        super().__init__(replace(definition, has_positive=False), targets, "raw")
         self._logits, self._parts = model.raw_scores == "logit", []
         together = definition.name == "accuracy"
         for label in range(1 if together else targets.n_targets):

@@ -162,7 +162,7 @@ def _choose_output(definition: Definition, model: Model, targets: Targets) -> Ou
     if not definition.outputs:
         return "value"  # Such a metric calls the model itself.
     if definition.outputs[0] == "raw" and model.raw_scores:
-        return model.raw_output
+        return "raw"
     if definition.outputs[0] == "logit" and model.decides_by_logit:
         return "decision"
     served = [output for output in definition.outputs if output in model.outputs]

@@ -1,6 +1,5 @@
 """What engines and metrics know of a user's model."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -77,12 +76,6 @@ class Model(ABC):
     def given(self) -> Any:
         """What the user passed as the model, which may be a `Predictor` around `original`."""
         return self.original
-
-    @property
-    def raw_output(self) -> Output:
-        """The output with its `raw_scores`. More engines make "logit", which alters only two."""
-        width = self.output_shape and math.prod(self.output_shape)
-        return "logit" if self.raw_scores == "logit" and width not in (None, 2) else "raw"
 
     def for_data(self, rows: Callable[[], Any]) -> "Model":
         """Return the model prepared for the data set, all of which `rows()` gives.

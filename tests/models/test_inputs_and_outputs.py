@@ -73,6 +73,26 @@ def test_a_module_gets_each_part_as_it_takes_it(kind, torch, device):
     assert_matches(run(network, given, device=device), expected, 1e-5)
 
 
+def test_parts_and_a_torch_loss_reach_the_network_engine(torch):
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.first = torch.nn.Embedding(5, 2), torch.nn.Linear(4, 2)
+
+        def forward(self, numbers, ids):
+            return self.first(torch.cat([numbers, self.table(ids)], 1)).tanh()
+
+    model, given = (
+        Predictor(Network(), output="logit"),
+        {"numbers": X[:, :2], "ids": X[:, 2].astype(int)},
+    )
+    found, expected = (
+        run(model, given, Y > 0, [torch.nn.NLLLoss(), "brier"], engine=engine)["NLLLoss"]
+        for engine in ("network", "stacked")
+    )
+    assert_matches(found, (expected.baseline, expected.scores), 1e-5)
+
+
 def test_parts_keep_their_dtypes(torch):
     seen = set()
 

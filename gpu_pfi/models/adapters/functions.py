@@ -183,7 +183,7 @@ class Function(task.InferringModel):
         else:
             self.task = "regression" if returns == "value" else "classification"
             self.outputs = _OUTPUTS_OF[returns]
-        # The fast engines, which serve known models, make no raw scores.
+        # The engines of trees and linear models, which are known row by row, make no raw scores.
         scores = returns if returns == "logit" or returns == "probability" else None
         self.raw_scores = None if self.rowwise else scores
 

@@ -150,7 +150,9 @@ class Network(Function):
             takes_tensors = self.is_network_of(X)
             if self._feeder is not None:
                 return self._answer(
-                    self._feeder(X), count_rows(X), any(map(is_on_gpu, parts_of(X).values()))
+                    self._feeder(self._function, X),
+                    count_rows(X),
+                    any(map(is_on_gpu, parts_of(X).values())),
                 )
             if not takes_tensors:
                 return self._call_module(X, X)

@@ -21,7 +21,7 @@ class PartFeeder:
         self, X: Any, function: Callable[..., Any], whole: bool, device: Any, dtype: Any
     ) -> None:
         """`X` has all rows. With `whole`, the function takes the dict or tuple itself."""
-        self._function, self._device, self._dtype = function, device, dtype
+        self._device, self._dtype = device, dtype
         # The survey of a cast reads all rows, so integers, which are never cast, are spared it.
         own = {key: survey(part, None) for key, part in parts_of(X).items()}
         self.refused = {key: found for key, found in own.items() if found.dtype is None}
@@ -37,13 +37,15 @@ class PartFeeder:
         self.unpacking = "" if whole else _unpacking(function, X)
         """What stands before X in the call."""
 
-    def __call__(self, X: Any) -> Any:
+    def __call__(self, function: Callable[..., Any], X: Any) -> Any:
         tensors = {k: v if k in self.refused else as_tensor(v) for k, v in parts_of(X).items()}
         others = [key for key in self._losses if tensors[key].dtype != self._dtype]
         if others and self._casts is None:
             try:
                 # A call that fails may have written to its input.
-                answer = self._call(X, {key: _cloned(part) for key, part in tensors.items()})
+                answer = self._call(
+                    function, X, {key: _cloned(part) for key, part in tensors.items()}
+                )
             except (RuntimeError, ValueError) as error:
                 if not re.search("type", str(error)):
                     raise
@@ -53,7 +55,7 @@ class PartFeeder:
                 self._casts = False
                 return answer
         cast = {key: tensors[key].to(self._dtype) for key in others if self._casts}
-        return self._call(X, tensors | cast)
+        return self._call(function, X, tensors | cast)
 
     def _check_casts(self, keys: list[Hashable], error: Exception) -> None:
         for key in keys:
@@ -63,16 +65,16 @@ class PartFeeder:
                     f"{loss}. Give each part of X the dtype that the model takes."
                 ) from error
 
-    def _call(self, X: Any, tensors: dict[Hashable, Any]) -> Any:
+    def _call(self, function: Callable[..., Any], X: Any, tensors: dict[Hashable, Any]) -> Any:
         moved: dict[Any, Any] = {
             key: part if key in self.refused else part.to(self._device).contiguous()
             for key, part in tensors.items()
         }
         if self.unpacking == "**":
-            return self._function(**moved)
+            return function(**moved)
         if self.unpacking == "*":
-            return self._function(*moved.values())
-        return self._function(with_parts(X, moved))
+            return function(*moved.values())
+        return function(with_parts(X, moved))
 
 
 def _cloned(part: Any) -> Any:
