@@ -28,17 +28,19 @@ def draw(rows: list[dict[str, str]]) -> Figure:
     rows = sorted(rows, key=lambda row: read_ratio(row["ratio"]))
     ratios = [read_ratio(row["ratio"]) for row in rows]
     places = range(len(rows))
-    figure = Figure(figsize=(8, 1.2 + 0.3 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8, 1.2 + 0.22 * len(rows)), layout="constrained")
     ax = figure.subplots()
     ax.use_sticky_edges = False
     ax.barh(places, [ratio - 1 for ratio in ratios], 0.7, left=1, label="measured")
     targets = [read_ratio(row["target"]) for row in rows]
-    ax.plot(targets, places, "|", color="0.1", markersize=14, markeredgewidth=2, label="target")
+    ax.plot(targets, places, "|", color="0.1", markersize=11, markeredgewidth=2, label="target")
     ax.axvline(1, color="0.5", linewidth=0.8)
     ax.set_xscale("log")
     ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
-    ax.set_xlabel("Times faster than scikit-learn on the same CPU (log scale)")
-    ax.set_yticks(places, [row["job"] for row in rows], parse_math=False)
+    ax.set_xlabel("Times faster than scikit-learn, or than a bare loop (*) (log scale)")
+    ax.set_yticks(
+        places, [row["job"] + "*" * ("loop" in row["rival"]) for row in rows], parse_math=False
+    )
     figures = ax.secondary_yaxis("right")
     figures.set_yticks(
         places, [f"{times(r)} in {row['gpu_pfi']}" for r, row in zip(ratios, rows, strict=True)]

@@ -10,7 +10,8 @@ from typing import Any
 import dask.array as da
 from distributed import Client, LocalCluster, wait
 
-from benchmarks.jobs import JOBS, REPEATS, Case, add_scale_options
+from benchmarks.case import REPEATS, Case
+from benchmarks.jobs import JOBS, add_scale_options
 from benchmarks.measure import median_seconds
 from benchmarks.reference import relative_error
 from benchmarks.report import Report, duration, make_parser, size, times

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 import gpu_pfi
-from benchmarks.jobs import JOBS, REPEATS, Case, Job, add_scale_options
+from benchmarks.case import REPEATS, Case, Job
+from benchmarks.jobs import JOBS, add_scale_options
 from benchmarks.measure import MEMORY_NOTE, median_seconds, peak_bytes
 from benchmarks.reference import error_against_loop
 from benchmarks.report import Report, duration, goal, make_parser, size, times
@@ -25,6 +27,31 @@ def variants(job: Job, case: Case) -> Iterator[tuple[str, Case, Callable[[], obj
     for dimension in ("rows", "features", "trees"):
         larger = job.scaled(**{dimension: 10}).prepare()
         yield f"ten times the {dimension}", larger, larger.run
+
+
+def report_parts(report: Report) -> None:
+    """What a group adds to single columns, and a wrapper to the calls on its parts."""
+    report.table("call", "time", "compared with", "time", "relative", "limit")
+
+    def compare(
+        name: str, call: Callable[[], object], other: str, parts: list[Case], limit: float
+    ) -> None:
+        for each in call, *(part.run for part in parts):
+            each()
+        seconds, apart = median_seconds(call), sum(median_seconds(part.run) for part in parts)
+        cost = seconds / apart
+        verdict = goal(times(limit), cost <= limit)
+        report.row(name, duration(seconds), other, duration(apart), times(cost), verdict)
+
+    singles = JOBS["boosted"].scaled(features=0.5).prepare()
+    features = {"pair": [0, 1]} | {str(column): [column] for column in range(2, 50)}
+    paired = partial(singles.run, features=features)
+    compare("48 columns and a pair", paired, "50 columns", [singles], 2)
+    for name in "calibrated", "voting", "stacking":
+        case = JOBS[name].prepare()
+        folds = getattr(case.model, "calibrated_classifiers_", ())
+        inner = [fold.estimator for fold in folds] or case.model.estimators_
+        compare(name, case.run, "its bare parts", [replace(case, model=m) for m in inner], 1.5)
 
 
 def main() -> int:
@@ -55,6 +82,8 @@ def main() -> int:
                 if isinstance(result, gpu_pfi.Result) and not result.exact
                 else "not checked",
             )
+    if (options.rows, options.features, options.trees) == (1, 1, 1):
+        report_parts(report)
     report.write(f"\nThe plain call: {plain.work}; {REPEATS} repeats.\n{MEMORY_NOTE}")
     return report.failed
 

@@ -35,6 +35,21 @@ def two_classes(rows: int, features: int) -> tuple[HostArray, HostArray]:
     return X, (y > 0).astype(int)
 
 
+def three_classes(rows: int, features: int) -> tuple[HostArray, HostArray]:
+    X, y = regression(rows, features)
+    return X, np.digitize(y, [-0.5, 0.5])
+
+
+def three_targets(rows: int, features: int) -> tuple[HostArray, HostArray]:
+    X, y = regression(rows, features)
+    return X, np.column_stack([y, signal(X[:, ::-1]), signal(-X)])
+
+
+def positive_target(rows: int, features: int) -> tuple[HostArray, HostArray]:
+    X, y = regression(rows, features)
+    return X, np.exp(y / 2)
+
+
 def many_classes(rows: int, features: int) -> tuple[HostArray, HostArray]:
     """26 overlapping clouds of equal size."""
     random = np.random.default_rng(0)

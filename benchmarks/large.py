@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.jobs import JOBS, Case
+from benchmarks.case import Case
+from benchmarks.jobs import JOBS
 from benchmarks.measure import MEMORY_NOTE, peak_bytes, timed
 from benchmarks.report import Report, duration, goal, make_parser, size, times
 

@@ -17,21 +17,33 @@ def xgboost(trees: int, depth: int, *, classify: bool = False, device: str = "cp
     return kind(n_estimators=trees, max_depth=depth, learning_rate=0.1, device=device)
 
 
-def lightgbm(trees: int, *, classify: bool = False) -> Any:
+def lightgbm(trees: int, *, classify: bool = False, leaves: int = 31) -> Any:
     from lightgbm import LGBMClassifier, LGBMRegressor
 
     kind = LGBMClassifier if classify else LGBMRegressor
-    return kind(n_estimators=trees, random_state=0, verbose=-1)
+    return kind(n_estimators=trees, num_leaves=leaves, random_state=0, verbose=-1)
 
 
-def catboost(trees: int) -> Any:
-    from catboost import CatBoostRegressor
+def catboost(trees: int, *, classify: bool = False, **options: Any) -> Any:
+    from catboost import CatBoostClassifier, CatBoostRegressor
 
-    return CatBoostRegressor(iterations=trees, depth=6, verbose=False, allow_writing_files=False)
+    kind = CatBoostClassifier if classify else CatBoostRegressor
+    return kind(iterations=trees, depth=6, verbose=False, allow_writing_files=False, **options)
 
 
-def random_forest(trees: int) -> Any:
-    return ensemble.RandomForestRegressor(trees, random_state=0)
+class CatBoostOnCategories:
+    """CatBoost must be told which columns are categories, and only the data knows."""
+
+    def __init__(self, trees: int, *, classify: bool = False) -> None:
+        self._model = catboost(trees, classify=classify)
+
+    def fit(self, X: Any, y: Any) -> Any:
+        return self._model.fit(X, y, cat_features=list(X.select_dtypes("category")))
+
+
+def random_forest(trees: int, *, classify: bool = False) -> Any:
+    kind = ensemble.RandomForestClassifier if classify else ensemble.RandomForestRegressor
+    return kind(trees, random_state=0)
 
 
 def extra_trees(trees: int) -> Any:
@@ -52,6 +64,10 @@ def histogram_boosting(trees: int) -> Any:
 
 def network(*widths: int) -> Any:
     return MLPRegressor(hidden_layer_sizes=widths, max_iter=30, random_state=0)
+
+
+def after_scaling(model: Any) -> Any:
+    return make_pipeline(StandardScaler(), model)
 
 
 def after_one_hot(model: Any) -> Any:

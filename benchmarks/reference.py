@@ -1,5 +1,7 @@
-"""What the CPU jobs are held against: scikit-learn for time, a plain loop for answers."""
+"""What the CPU jobs are held against: scikit-learn or a bare loop for time, and a plain loop
+for answers."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,12 +11,14 @@ from sklearn.inspection import permutation_importance
 from sklearn.metrics import get_scorer
 
 import gpu_pfi
-from benchmarks.jobs import REPEATS, SEED, Case
+from benchmarks import networks
+from benchmarks.case import REPEATS, SEED, Case
 from benchmarks.measure import median_seconds, timed
 from gpu_pfi.backend.arrays import HostArray
 
-TRIAL_REPEATS = 2
+TRIAL_REPEATS = 1
 SLOW_SECONDS = 3
+BATCH_SIZES = 128, 512, 2048, 1 << 30
 
 
 class Timing(NamedTuple):
@@ -51,14 +55,44 @@ def _time_with(case: Case, n_jobs: int) -> Timing:
     return Timing(seconds, n_jobs, True, trial.importances)
 
 
+def time_loop(case: Case) -> float:
+    """A loop that swaps a column of an array in place, predicts and scores.
+
+    One repeat of up to nine features is timed and multiplied up. A torch module gets the best of
+    `BATCH_SIZES`.
+    """
+    X, donors = case.X.copy(), gpu_pfi.permutations(len(case.X), 1, SEED)[0]
+    features = range(min(X.shape[1], 9))
+
+    def loop(score: Callable[[Any], float]) -> None:
+        for feature in features:
+            column = X[:, feature].copy()
+            X[:, feature] = column[donors]
+            score(X)
+            X[:, feature] = column
+
+    sizes = BATCH_SIZES[-1:] if hasattr(case.model, "predict") else BATCH_SIZES
+    loops = [partial(loop, _scoring(case, size)) for size in sizes]
+    seconds = min(median_seconds(each, runs=3, least=0.5, patience=3) for each in loops)
+    return seconds / len(features) * (1 + X.shape[1] * REPEATS)
+
+
+def _scoring(case: Case, batch_size: int = BATCH_SIZES[-1]) -> Callable[[Any], float]:
+    """As scikit-learn's scorers, it is larger for better predictions."""
+    if case.metric != "mse":
+        return lambda X: float(get_scorer(case.scorer)(case.model, X, case.y))
+    predict = getattr(case.model, "predict", partial(networks.predict, case.model, batch_size))
+    return lambda X: -float(np.mean((predict(X) - case.y) ** 2))
+
+
 def error_against_loop(case: Case, result: gpu_pfi.Result) -> float:
     """Redo the first and last repeat of the most, the median and the least important feature."""
     features = np.argsort(result.importances_mean)[[-1, len(result.features) // 2, 0]]
     donors = gpu_pfi.permutations(len(case.X), result.scores.shape[1], result.seed)[[0, -1]]
-    score = partial(get_scorer(case.scorer), case.model)
-    baseline = score(case.X, case.y)
+    score = _scoring(case)
+    baseline = score(case.X)
     expected = [
-        [baseline - score(_shuffled(case.X, feature, rows), case.y) for rows in donors]
+        [baseline - score(_shuffled(case.X, feature, rows)) for rows in donors]
         for feature in features
     ]
     return relative_error(result.importances[features][:, [0, -1]], np.array(expected), baseline)

@@ -5,10 +5,10 @@ import time
 
 import cupy
 
+from benchmarks.case import REPEATS
 from benchmarks.gpu import bandwidth, sweep
 from benchmarks.gpu.jobs import ALL_PAIRS_ROWS, JOBS, Row
 from benchmarks.gpu.workload import Workload
-from benchmarks.jobs import REPEATS
 from benchmarks.report import Report, duration, goal, make_parser, size, times
 
 NOTES = f"""

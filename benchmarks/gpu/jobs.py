@@ -8,13 +8,14 @@ import cupy
 import numpy as np
 
 import gpu_pfi
+from benchmarks import jobs, networks
+from benchmarks.case import REPEATS, SEED, Job
 from benchmarks.gpu import loops
 from benchmarks.gpu.measure import median_seconds, timed, with_peak_bytes
-from benchmarks.gpu.workload import FEATURES, TREES, Workload, fit_network
-from benchmarks.jobs import REPEATS, SEED
+from benchmarks.gpu.workload import FEATURES, TREES, Workload
 from benchmarks.reference import relative_error
 from benchmarks.report import goal
-from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, to_device_of, to_host
 
 OPTIONS: dict[str, Any] = {"n_repeats": REPEATS, "seed": SEED, "device": "cuda", "progress": False}
 NETWORK_ROWS = 10_000
@@ -79,18 +80,56 @@ def forest_auc(work: Workload) -> Row:
     return Row(_describe(work, "auc"), ours, rival, target, _error(ours, scores, baseline))
 
 
-def stacked_network(work: Workload) -> Row:
+def network(work: Workload) -> Row:
     import torch
 
     X, y = (torch.from_dlpack(array[:NETWORK_ROWS].copy()) for array in (work.X, work.y))
-    network = fit_network(X, y)
+    text = f"torch network, two layers of 128; {len(X):,} x {FEATURES}; mse"
+    return _against_torch_loop(
+        text, networks.Trainer(partial(networks.mlp, first=128)).fit(X, y), X, y, 3
+    )
+
+
+def torch_job(job: Job, target: float, work: Workload) -> Row:
+    import torch
+
+    case = job.scaled(rows=NETWORK_ROWS / job.shape[0]).prepare()
+    X, y = (torch.as_tensor(each, dtype=torch.float32).cuda() for each in (case.X, case.y))
+    return _against_torch_loop(case.work, case.model.cuda(), X, y, target)
+
+
+def against_cpu(job: Job, work: Workload) -> Row:
+    """A CPU job on both devices. A frame stays on the host."""
+    case = job.prepare()
+    on_host = case.X, case.y
+    on_device = (*map(cupy.asarray, on_host),) if isinstance(case.X, np.ndarray) else on_host
+    ours, on_cpu = _time(case.model, on_device, on_host, metric=case.metric), case.run()
+    rival = Rival("gpu_pfi on the CPU", median_seconds(case.run))
+    return Row(case.work, ours, rival, "", _error(ours, on_cpu.scores, on_cpu.baseline))
+
+
+def tolerance(work: Workload) -> Row:
+    X, y, weights = work.X, work.y, 1 / np.arange(1, FEATURES + 1, dtype=np.float32)
+
+    def model(rows: Array) -> Array:
+        return rows @ to_device_of(weights, rows)
+
+    ours = _time(model, (X, y), (work.host_X, to_host(y)), metric="mse", tolerance=0.02)
+    whole = partial(gpu_pfi.permutation_importance, model, X, y, metric="mse", **OPTIONS)
+    rival = Rival("without tolerance", timed(whole)[0])
+    error = _error(ours, ours.host_result.scores, ours.host_result.baseline)
+    return Row(f"a function; {len(X):,} x {FEATURES}; mse, tolerance=0.02", ours, rival, "", error)
+
+
+def _against_torch_loop(text: str, network: Any, X: Any, y: Any, gain: float) -> Row:
+    import torch
+
     ours = _time(network, (X, y), (X.cpu().numpy(), y.cpu().numpy()), metric="mse")
     donors = torch.as_tensor(gpu_pfi.permutations(len(X), REPEATS, SEED), device=X.device).long()
     loop = partial(loops.torch_loop, network, X, y, donors)
     baseline, scores = loop()
     rival = Rival("torch loop", median_seconds(loop))
-    text = f"torch network, two layers of 128; {len(X):,} x {FEATURES}; mse"
-    target = goal("3x", rival.seconds >= 3 * ours.seconds)
+    target = goal(f"{gain}x", rival.seconds >= gain * ours.seconds)
     return Row(text, ours, rival, target, _error(ours, scores, baseline))
 
 
@@ -113,9 +152,22 @@ JOBS: dict[str, Callable[[Workload], Row]] = {
     "mse": forest_mse,
     "exact": forest_exact,
     "auc": forest_auc,
-    "network": stacked_network,
+    "network": network,
+    "torch-mlp": partial(torch_job, jobs.JOBS["torch-mlp"], 8),
     "stacked": stacked_xgboost,
+    **{
+        name: partial(against_cpu, jobs.JOBS[name])
+        for name in ("calibrated", "mlp", "mlp-two-layers", "svc", "svr", "neighbours")
+    },
+    "torch-residual": partial(torch_job, jobs.JOBS["torch-residual"], 1),
+    "torch-transformer": partial(torch_job, jobs.JOBS["torch-transformer"], 1),
+    "tolerance": tolerance,
+    **{
+        name: partial(against_cpu, jobs.JOBS[name])
+        for name in ("stacking", "own-ratio", "catboost-categories", "forest")
+    },
 }
+"""The most valuable figures first, since a run may be cut short."""
 
 
 def _time(

@@ -34,20 +34,3 @@ class Workload:
 
     def _fit(self, model: Any, y: Array) -> Any:
         return model.fit(self.X[:MOST_FITTED_ROWS], y[:MOST_FITTED_ROWS])
-
-
-def fit_network(X: Any, y: Any) -> Any:
-    """Two hidden layers of 128, briefly trained on tensors, in eval mode."""
-    import torch
-    from torch.nn import Linear, ReLU, Sequential
-
-    torch.manual_seed(0)
-    layers = [Linear(FEATURES, 128), ReLU(), Linear(128, 128), ReLU(), Linear(128, 1)]
-    network = Sequential(*layers).to(X.device)
-    for _ in range(50):
-        network.zero_grad()
-        torch.nn.functional.mse_loss(network(X)[:, 0], y).backward()
-        # By hand, since torch.optim takes longer to import than this takes to run.
-        for weights in network.parameters():
-            weights.data -= 0.1 * weights.grad
-    return network.eval()
