@@ -1,17 +1,20 @@
 """What a run finds for one metric."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.errors import EngineFailure, Unsupported, warn_of_fallback
+from gpu_pfi.execution.progress import Progress
 from gpu_pfi.inference import row_effects as rows
 from gpu_pfi.inference.intervals import confidence_intervals
 from gpu_pfi.inference.row_effects import Influence, RowInfluences
 from gpu_pfi.metrics.base import RowLosses, Scorer
+from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.results import Result
 
 
@@ -73,6 +76,11 @@ class Outcome:
                 scorer, targets, baseline, effects.received, importance
             )
 
+    def is_unchanged(self, feature: int) -> bool:
+        """Whether a run with intervals found no row whose loss the feature's shuffles changed."""
+        influence = (self.influences or {}).get(feature)
+        return influence is None or not influence.n_changed
+
     def result(self) -> Result:
         data, options, definition = self._data, self._data.options, self.scorer.definition
         positive = self.scorer.positive
@@ -105,3 +113,7 @@ class Outcome:
 
     def _worsening(self, gain: float) -> float:
         return -gain if self.scorer.definition.greater_is_better else gain
+
+
+Run: TypeAlias = Callable[[ParsedModel, Dataset, Progress], list[Outcome]]
+"""Finds an outcome for each metric: on this machine, or on a cluster."""

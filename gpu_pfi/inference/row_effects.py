@@ -158,7 +158,8 @@ class RowInfluences:
             spread = slope * slope * (effects.squares - _dot(received, received))
             noise = (spread + slope * slope * _dot(receiving, receiving)) / n_repeats
             # What the shuffles alone leave uncertain is a floor: the noise is itself an estimate.
-            floor = spread / (n_repeats - 1) / 2
+            # One repeat cannot tell it from the rows' own spread, so it takes both.
+            floor = spread / (n_repeats - 1) / 2 if n_repeats > 1 else noise / 2
         giving = effects.donated - change * effects.donated_centre
         if slope != 1:
             receiving *= slope
