@@ -42,6 +42,8 @@ def build(parsed: ParsedModel, job: Job) -> Built:
         if name != ANY and job.engine not in ("auto", name):
             continue
         try:
+            if job.table.irregular and name != "stacked":
+                raise Unsupported(job.table.irregular)
             # An engine that refuses gives back what it had reserved.
             if engine := builder(parsed, replace(job, budget=job.budget.copy())):
                 telling = _most_telling([engine.refusal, *refusals.values()])

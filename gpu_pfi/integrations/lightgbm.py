@@ -75,7 +75,7 @@ class ImportanceCallback(Recorder):
     def __init__(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
         every: int,
         on_result: OnResult | None = None,

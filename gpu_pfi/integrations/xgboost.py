@@ -69,7 +69,7 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
     def __init__(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
         every: int,
         on_result: OnResult | None = None,

@@ -49,6 +49,8 @@ def refuse_unserved(options: Options) -> None:
                 f"{option} needs all rows in one place, so a cluster does not serve it. Leave "
                 f"it out, or {ON_ONE_MACHINE}."
             )
+    if options.axis != -1:
+        raise ValueError(f"A cluster does not serve axis. Leave it out, or {ON_ONE_MACHINE}.")
     for key, definition in define_all(options.metric, options.pos_label):
         if definition and not definition.outputs:
             raise ValueError(
@@ -73,7 +75,7 @@ class _RemoteLabels(RowData):
 def outline(partitions: Partitions, options: Options) -> Dataset:
     """What the client knows of the data: a sample of X."""
     table, row_data = as_table(partitions.sample.result()), _RemoteLabels(partitions)
-    names, groups = resolve_features(options.features, table)
+    names, groups = resolve_features(options.features, table, options.feature_names)
     return Dataset(options, table, row_data, names, groups, partitions.n_rows, partitions.rows)
 
 
