@@ -14,12 +14,12 @@ from gpu_pfi.data.loaders import gather, is_loader
 from gpu_pfi.data.parts import has_parts
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.execution.local import run_locally
-from gpu_pfi.execution.outcome import Outcome
-from gpu_pfi.execution.progress import Progress, progress_line
+from gpu_pfi.execution.outcome import Run
+from gpu_pfi.execution.progress import progress_line
 from gpu_pfi.execution.setup import metrics_of, parse_model
+from gpu_pfi.execution.stopping import run_in_rounds
 from gpu_pfi.metrics import Metric
 from gpu_pfi.metrics.selection import is_several
-from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.options import OptionKeywords, Options, OptionsButMetric, checked_options, repeatable
 from gpu_pfi.pickling import Pickled, evaluator_state
 from gpu_pfi.results import Comparison, Result
@@ -28,9 +28,6 @@ from gpu_pfi.shuffles.choice import sampled, sampled_rows
 OneMetric: TypeAlias = str | Metric | Callable[..., Any]
 SeveralMetrics: TypeAlias = list[Any] | tuple[Any, ...] | Mapping[Any, Any]
 Answer = TypeVar("Answer", bound=Result | Comparison, covariant=True)
-
-Run: TypeAlias = Callable[[ParsedModel, Dataset, Progress], list[Outcome]]
-"""Finds an outcome for each metric: on this machine, or on a cluster."""
 
 SMALL_SAMPLE = 1 / 8
 """To gather a larger share of the rows for a checksum costs more than to read all of them."""
@@ -99,13 +96,16 @@ class Evaluator(Pickled, Generic[Answer]):
         options, parsed = data.options, parse_model(model, data)
         with progress_line(options.progress) as progress:
             try:
-                outcomes = self._run(parsed, data, progress)
+                if options.stops_early:
+                    found = run_in_rounds(self._run, parsed, data, progress)
+                else:
+                    found = [outcome.result() for outcome in self._run(parsed, data, progress)]
             except Unsupported as reason:
                 raise ValueError(
                     f"engine={options.engine!r} cannot serve this call: {reason}. "
                     'Pass engine="auto".'
                 ) from None
-        results = {key: each.result() for key, each in zip(metrics_of(data), outcomes, strict=True)}
+        results = dict(zip(metrics_of(data), found, strict=True))
         several = is_several(options.metric)
         return cast(Answer, Comparison(results, by="metric") if several else results.popitem()[1])
 

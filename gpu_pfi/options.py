@@ -82,6 +82,12 @@ class Options:
         return self.tolerance is not None or self.time_limit is not None
 
     @property
+    def interval_option(self) -> str | None:
+        """The option that asks for intervals, for errors to name."""
+        names = "tolerance", "time_limit", "confidence"
+        return next((name for name in names if getattr(self, name)), None)
+
+    @property
     def by_row(self) -> bool:
         """Whether each row's part in an importance is needed."""
         return self.confidence is not None or bool(self.per_row)
@@ -188,7 +194,18 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
             "so an interval would hold the truth too seldom. Leave out one of them, or shuffle "
             "related features together with features=correlated_groups(X)."
         )
-    if given.confidence and given.n_repeats == 1:
+    whole = {
+        'n_repeats="exact"': given.exact,
+        "per_row": given.per_row,
+        "conditional": given.conditional,
+    }
+    for other, is_given in whole.items():
+        if given.stops_early and is_given:
+            raise ValueError(
+                f"{given.interval_option} does not go with {other}, which needs the same rows for "
+                "every feature. Leave out one of them; n_samples also makes a run shorter."
+            )
+    if given.confidence and given.n_repeats == 1 and not given.stops_early:
         raise ValueError('confidence needs n_repeats of 2 or more, or "exact".')
     n_repeats = given.n_repeats if given.exact else int(given.n_repeats)
     given = replace(given, feature_names=_checked_names(given.feature_names))

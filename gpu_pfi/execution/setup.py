@@ -14,7 +14,8 @@ from gpu_pfi.engines.composed.builder import forms_in
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.metrics import selection
 from gpu_pfi.metrics.base import CallingScorer, Definition, Scorer
-from gpu_pfi.models import Model, adapt, check_columns
+from gpu_pfi.models import Model, adapt
+from gpu_pfi.models.adapters.columns import check_table
 from gpu_pfi.models.parsed import ParsedModel
 
 FEW_ROWS = 8
@@ -45,8 +46,7 @@ def parse_model(model: Any, data: Dataset) -> ParsedModel:
     if isinstance(model, ParsedModel):
         return model
     adapted, table, options = adapt(model), data.table, data.options
-    if table.named or table.view(slice(0, 0)).ndim == 2:
-        check_columns(adapted, table.names, table.named)
+    check_table(adapted, table, options.feature_names)
 
     def sample(n_rows: int) -> Any:
         with table_for(adapted, data).stack(slice(0, n_rows)).swapped([]) as rows:
@@ -90,7 +90,7 @@ def bind_metrics(model: Model, data: Dataset, device: Device) -> list[Scorer]:
     options, targets = data.options, data.targets(model.classes, device)
     scorers = selection.bind_all(metrics_of(data).values(), model, targets, options.pos_label)
     for scorer in scorers:
-        selection.check_serves(scorer, options.exact, bool(options.confidence), options.per_row)
+        selection.check_serves(scorer, options.exact, options.interval_option, options.per_row)
     return scorers
 
 

@@ -189,8 +189,8 @@ def _choose_output(definition: Definition, model: Model, targets: Targets) -> Ou
     )
 
 
-def check_serves(scorer: Scorer, exact: bool, confidence: bool, per_row: bool) -> None:
-    """Refuse the options that this scorer does not support."""
+def check_serves(scorer: Scorer, exact: bool, interval: str | None, per_row: bool) -> None:
+    """Refuse the options that this scorer does not support. `interval` names one that needs it."""
     name = scorer.definition.name
     other = '"logloss", "brier" or "accuracy"' if scorer.targets.classes else '"mse" or "mae"'
     advice = f" {scorer.row_advice}" if scorer.row_advice else ""
@@ -199,7 +199,7 @@ def check_serves(scorer: Scorer, exact: bool, confidence: bool, per_row: bool) -
             f'n_repeats="exact" serves metrics that are sums over rows, and {name!r} is not one. '
             f"Pass a number of repeats, or a metric such as {other}.{advice}"
         )
-    for option in ["confidence"] * confidence + ["per_row"] * per_row:
+    for option in filter(None, [interval, "per_row" * per_row]):
         if not isinstance(scorer, RowLosses):
             raise ValueError(
                 f"{option} needs a loss for each row, which metric {name!r} does not have. "

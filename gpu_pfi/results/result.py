@@ -39,7 +39,8 @@ class Result(Pickled):
     baseline
         The metric with nothing shuffled.
     scores
-        (features, repeats): the metric with that feature shuffled. It has one column if `exact`.
+        (features, repeats): the metric with that feature shuffled. It has one column if `exact`,
+        or under `tolerance` or `time_limit`.
     metric, greater_is_better
         The metric's name, and whether it is a score or an error.
     best
@@ -60,6 +61,9 @@ class Result(Pickled):
         rows is `importances_mean`.
     n_rows, rows
         How many rows were scored, and their positions in X. `rows` is None if all were used.
+    feature_rows
+        (features,): under `tolerance` or `time_limit`, on how many of those rows each feature was
+        scored, with a baseline of the same rows. Otherwise None.
     exact, conditional
         Whether `n_repeats="exact"` was passed, and whether the shuffles were conditional.
     seed
@@ -103,6 +107,7 @@ class Result(Pickled):
     exact: bool
     n_rows: int
     rows: HostArray | None = None
+    feature_rows: HostArray | None = None
     interval: HostArray | None = None
     interval_reasons: dict[Hashable, str] | None = None
     ratio_interval: HostArray | None = None
@@ -292,6 +297,8 @@ def _describe(result: Result) -> list[str]:
 
 def describe_run(result: Result) -> str:
     repeats = "exact" if result.exact else display.count(result.scores.shape[1], "repeat")
+    if result.feature_rows is not None:
+        repeats = f"features stopped early from {result.feature_rows.min():,} rows"
     rows = display.count(result.n_rows, "row" if result.rows is None else "sampled row")
     positive = "" if result.pos_label is None else f", positive class {result.pos_label}"
     return (

@@ -27,10 +27,11 @@ def run(model, X, y, **options):
 @pytest.mark.parametrize("engine", engines.ENGINES)
 def test_each_feature_equals_the_loop_on_its_own_rows(engine, device, n_rows=3000, fewest=200):
     model, X, y = engines.regression(engine, n_rows)
+    y = model.predict(X) + 0.1 * y
     weights = np.random.default_rng(0).uniform(0.5, 2, n_rows)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stopping, "FEWEST_ROWS", fewest)
-        options = {"tolerance": 16 / n_rows**0.5, "sample_weight": weights, "engine": engine}
+        options = {"tolerance": 9 / n_rows**0.5, "sample_weight": weights, "engine": engine}
         result = run(model, X, y, device=device, **options)
     assert result.engine == engine and result.scores.shape == (5, 1) and result.confidence == 0.95
     assert fewest == result.feature_rows.min() < result.feature_rows.max() == result.n_rows < n_rows

@@ -43,7 +43,7 @@ ON_ONE_MACHINE = "use gpu_pfi.permutation_importance on a sample that fits on on
 
 
 def refuse_unserved(options: Options) -> None:
-    for option in ("conditional", "confidence", "per_row"):
+    for option in ("conditional", "confidence", "per_row", "tolerance", "time_limit"):
         if getattr(options, option):
             raise ValueError(
                 f"{option} needs all rows in one place, so a cluster does not serve it. Leave "
