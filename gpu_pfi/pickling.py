@@ -63,7 +63,9 @@ def evaluator_state(
     applied = {"features": named, "sample_weight": row_data.weights, "n_samples": None}
     applied["feature_names"] = None  # The features have their names already.
     with table.stack(slice(0, table.n_rows)).swapped([]) as X:
-        return {"X": X, "y": row_data.y, "options": options | applied, "rows": rows}
+        shape = getattr(row_data, "shape", None)  # Format 1 has none.
+        y = row_data.y if shape is None else row_data.y.reshape(-1, *shape)
+        return {"X": X, "y": y, "options": options | applied, "rows": rows}
 
 
 def _install_stand_ins() -> None:

@@ -104,4 +104,4 @@ def _run_calling_scorer(
 
 def _score(scorer: CallingScorer, model: Model, X: Any) -> float:
     with model.predicting():
-        return scorer.score(model.original, X)
+        return scorer.score(model.given, X)

@@ -1,8 +1,11 @@
 """What comes before any run: the model is parsed, the device chosen and the metrics bound."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from gpu_pfi.backend import device_choice
 from gpu_pfi.backend.devices import Device, device_of
@@ -11,6 +14,7 @@ from gpu_pfi.data import Table
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.engines.base import Job
 from gpu_pfi.engines.composed.builder import forms_in
+from gpu_pfi.engines.stacked.batching import fixed_rows
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.metrics import selection
 from gpu_pfi.metrics.base import CallingScorer, Definition, Scorer
@@ -48,8 +52,11 @@ def parse_model(model: Any, data: Dataset) -> ParsedModel:
     adapted, table, options = adapt(model), data.table, data.options
     check_table(adapted, table, options.feature_names)
 
-    def sample(n_rows: int) -> Any:
-        with table_for(adapted, data).stack(slice(0, n_rows)).swapped([]) as rows:
+    def sample(n_rows: int, filled: bool = False) -> Any:
+        own = table_for(adapted, data)
+        if filled and own.n_rows < n_rows:
+            own = own.take(np.resize(np.arange(own.n_rows), n_rows))
+        with own.stack(slice(0, n_rows)).swapped([]) as rows:
             return rows
 
     def fitting_sample() -> Any:
@@ -63,6 +70,13 @@ def parse_model(model: Any, data: Dataset) -> ParsedModel:
         adapted = adapted.for_data(lambda: table_for(adapted, data).view(slice(0, table.n_rows)))
         infer_task = partial(adapted.infer_task, selection.needs_of(metrics_of(data).values()))
         with adapted.predicting():
+            # Every call under batch_size has one shape, and a network is dear to call on all rows.
+            size = fixed_rows(data) or FEW_ROWS * adapted.is_network_of(table.view(slice(0, 1)))
+            if size:
+                # A model may take only X's own rows. Any other error comes again below.
+                with suppress(Exception):
+                    inferred = infer_task(data.labels, partial(sample, size, True))
+                    return ParsedModel(inferred, table.names)
             try:
                 inferred = infer_task(data.labels, fitting_sample)
             except Exception as error:
@@ -91,6 +105,11 @@ def bind_metrics(model: Model, data: Dataset, device: Device) -> list[Scorer]:
     scorers = selection.bind_all(metrics_of(data).values(), model, targets, options.pos_label)
     for scorer in scorers:
         selection.check_serves(scorer, options.exact, options.interval_option, options.per_row)
+        if options.stops_early and scorer.grows_with_rows:
+            raise ValueError(
+                "tolerance and time_limit score samples of the rows, and "
+                f'{scorer.definition.name!r} is a sum over all. Give the loss reduction="mean".'
+            )
     return scorers
 
 

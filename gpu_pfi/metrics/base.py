@@ -62,6 +62,7 @@ class Distances(NamedTuple):
     """A row's loss is `scale` times the sum of k absolute or squared differences.
 
     A metric whose loss is no such difference passes the losses as `values`, and targets of 0.
+    With targets of no rows, the losses keep their sign.
     """
 
     values: Array

@@ -13,7 +13,7 @@ from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.data.conversion import as_array
 from gpu_pfi.data.targets import Targets, Unscorable
 from gpu_pfi.errors import NotFinite
-from gpu_pfi.metrics.base import Definition, Distances, RowLosses, Slopes, SumScorer, Unsuited
+from gpu_pfi.metrics.base import Definition, Distances, RowLosses, Slopes, SumScorer
 from gpu_pfi.models import Output
 
 
@@ -31,7 +31,6 @@ class OwnLosses(SumScorer, RowLosses):
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
         self._lock = threading.Lock()
-        self._zeros = self.device.xp.zeros((1, targets.n_rows))
         self.resident_bytes = 24 * targets.n_rows
 
     @property
@@ -64,7 +63,9 @@ class OwnLosses(SumScorer, RowLosses):
         sums = self.device.xp.empty((len(losses), 2))
         with np.errstate(invalid="ignore"):
             sums[:, 0] = (losses if weights is None else losses * weights).sum(axis=1)
-        sums[:, 1] = ((self._zeros[0, rows] + 1 if weights is None else weights) * counts).sum()
+        sums[:, 1] = (
+            (self.device.xp.ones(losses.shape[1]) if weights is None else weights) * counts
+        ).sum()
         return sums
 
     def finish(self, sums: HostArray) -> HostArray:
@@ -106,13 +107,8 @@ class OwnLosses(SumScorer, RowLosses):
         return (factor, 1.0) if self.targets.n_targets > 1 else (1.0, factor)
 
     def distances(self, predictions: Array, rows: slice) -> Distances:
-        losses = self._losses(predictions, rows)
-        if (losses < 0).any():
-            raise Unsuited(
-                f"confidence and per_row need losses of 0 or more, which {self.definition.name!r} "
-                "does not give. Add a constant to them."
-            )
-        return Distances(losses[:, None], self._zeros, False, self._factors[0])
+        losses, no_targets = self._losses(predictions, rows), self.device.xp.empty((1, 0))
+        return Distances(losses[:, None], no_targets, False, self._factors[0])
 
     def slopes(self, baseline: Array, change: float) -> Slopes:
         return Slopes(self._factors[1])

@@ -124,6 +124,7 @@ def sum_rows(
     """Add each variant's changes in the rows' losses to `sums`, weighted by its share.
 
     A row's loss is `scale` times its summed distances. The baseline, feature -1, must come first.
+    With empty `targets`, the one output is the loss itself, which may then be negative.
     `losses` is float64 scratch for each row. Each step has its own loop, so that most vectorise.
     """
     n_variants, n_outputs, n_rows = values.shape
@@ -132,11 +133,13 @@ def sum_rows(
         feature, share, mine = features[variant], shares[variant], donors[sources[variant]]
         for output in range(n_outputs):
             predicted, truths = values[variant, output], targets[output, first_row:]
-            for row in range(first, n_rows, step):
+            for row in range(first, n_rows if len(truths) else 0, step):
                 i = np.uint64(row)
                 losses[i] = _distance(predicted[i], truths[i], squared) + (
                     losses[i] if output else 0.0
                 )
+            for row in range(first, 0 if len(truths) else n_rows, step):
+                losses[np.uint64(row)] = predicted[np.uint64(row)]
         if feature < 0:
             for row in range(first, n_rows, step):
                 baseline[np.uint64(row)] = losses[np.uint64(row)]

@@ -63,6 +63,21 @@ def test_a_loss_for_each_row_is_as_the_built_in_one(model, n_repeats, device):
     assert_same_rows(found, expected)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_losses_may_be_negative_and_a_score_may_be_by_row(sign, device):
+    own = by_row(lambda y, p: sign * ((y - p) ** 2 - 3), greater_is_better=sign < 0)
+    found, expected = (run(shaped(), Y, metric, device, **ROWS) for metric in (own, "mse"))
+    assert found.baseline == pytest.approx(sign * (expected.baseline - 3))
+    np.testing.assert_allclose(found.interval, expected.interval)
+    np.testing.assert_allclose(found.row_importances, expected.row_importances, atol=1e-12)
+
+
+def test_a_pickled_evaluator_keeps_the_shape_of_y():
+    evaluator = gpu_pfi.Evaluator(X, NOISY.reshape(N, 4, 3), metric="mse")
+    with pytest.raises(ValueError, match=r"y has \(4, 3\)"):
+        pickle.loads(pickle.dumps(evaluator))(shaped(3, 4))
+
+
 @pytest.mark.parametrize("labels", [[3, 7], ["a", "b"]])
 def test_a_loss_for_each_row_of_a_classifier(labels, device):
     y = np.array(labels)[(Y > 0).astype(int)]
@@ -309,7 +324,7 @@ def test_a_cluster_sums_the_denominator_too(torch):
     from gpu_pfi.integrations.dask import permutation_importance
 
     loss, model, y, on_all_rows = torch_case(torch, "weights")
-    own = by_row(lambda y, logits: (logits[:, 0] - y) ** 2)
+    own = by_row(lambda y, logits: logits[np.arange(len(y)), y % 3])
     several, labels = Predictor(shaped(3), output="logit"), NOISY[:, :3] > [0, 1, -1]
     settings = {"processes": False, "n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1"}
     settings |= {"protocol": "tcp", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}

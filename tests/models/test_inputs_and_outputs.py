@@ -182,6 +182,12 @@ def test_a_predictor_of_a_known_model_keeps_its_fast_engine(name, by_method, dev
         assert_matches(found[key], (expected[key].baseline, expected[key].scores), 1e-9)
 
 
+def test_a_scorer_still_gets_the_predictor():
+    model = Predictor(Ridge().fit(X, Y).predict, output="value")
+    found = run(model, metric=lambda given, X, y: -np.mean((given.function(X) - y) ** 2))
+    np.testing.assert_allclose(found.importances, run(model).importances)
+
+
 def logistic(y, margins):
     return expit(margins) - y, expit(margins) * expit(-margins)
 

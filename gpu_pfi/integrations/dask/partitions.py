@@ -192,10 +192,13 @@ def _cut_vector(argument: str, cuts: Sequence[slice], *blocks: Any) -> HostArray
 
 
 def _check(y: HostArray, weights: HostArray | None, span: slice) -> RowData:
+    where = f"In the partition that starts at row {span.start:,}"
     try:
-        return RowData.checked(y, weights, span.stop - span.start)
+        row_data = RowData.checked(y, weights, span.stop - span.start)
     except ValueError as error:
-        raise ValueError(f"In the partition that starts at row {span.start:,}: {error}") from None
+        raise ValueError(f"{where}: {error}") from None
+    row_data.gaps = row_data.gaps and f"{where}: {row_data.gaps}"
+    return row_data
 
 
 def _cut_row_data(cuts: Sequence[slice], *parts: RowData) -> RowData:

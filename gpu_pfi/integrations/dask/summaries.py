@@ -5,6 +5,8 @@ variance. Bound to a summary that has the same, it finishes sums as if it had se
 summary of several summaries is that of all their rows.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
@@ -16,13 +18,13 @@ def by_label(row_data: RowData) -> RowData:
     """A row for each label, with the weight of all that have it."""
     labels = row_data.labels()
     weights = Targets(row_data, labels, Device()).class_weights
-    return RowData(np.repeat(labels[:, None], row_data.y.shape[1], axis=1), weights)
+    return replace(row_data, y=labels[:, None].repeat(row_data.y.shape[1], 1), weights=weights)
 
 
 def by_moments(row_data: RowData) -> RowData:
     targets = Targets(row_data, None, Device())
     values = two_points(targets.truth, row_data.weights)
-    return RowData(values.T, np.full(2, targets.total_weight / 2))
+    return replace(row_data, y=values.T, weights=np.full(2, targets.total_weight / 2))
 
 
 def two_points(values: HostArray, weights: HostArray | None) -> HostArray:

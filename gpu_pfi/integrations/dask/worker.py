@@ -166,6 +166,14 @@ def _context(
     plugin = get_worker().plugins[settings.plugin]
     with plugin.lock:
         summary = [] if whole else [plugin.spec().summary]
+        if (
+            summary
+            and row_data
+            and row_data[0].y.dtype.kind in "biu"
+            and summary[0].y.dtype == float
+        ):
+            # Moments must not turn whole numbers into floats, as a user's loss may index with y.
+            summary = [replace(summary[0], y=summary[0].y.astype(row_data[0].y.dtype))]
         context = WorkerContext(plugin, settings, X, RowData.concat([*row_data, *summary]))
         with context.device.active():
             yield context

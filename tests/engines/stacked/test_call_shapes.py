@@ -34,7 +34,7 @@ def test_every_call_has_batch_size_rows(n_rows, size, n_repeats, container, devi
         shapes.add(X.shape)
         return formula(X)
 
-    model = gpu_pfi.Predictor(function, output="logit", classes=[False, True])
+    model = gpu_pfi.Predictor(function, output="logit")
     options = {"metric": "brier", "n_repeats": n_repeats, "seed": 0, "confidence": 0.9}
     with taking("any"):
         result = gpu_pfi.permutation_importance(
