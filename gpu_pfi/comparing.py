@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import numpy as np
 
@@ -136,8 +136,7 @@ def compare_subgroups(
         found = gather(X, y, replace(given, n_samples=None), lambda n_rows: None)
         X, y = found.X, found.y
         by = by if isinstance(by, str | int | np.integer) else found.paired(by, "by")
-        if given.sample_weight is not None:
-            options["sample_weight"] = found.paired(given.sample_weight, "sample_weight")
+        options |= cast(OptionKeywords, found.paired_options(given))
     check_same_order(X, by, "by")
     data = prepare(X, y, options)
     members = _members(by, as_table(X, y, given.axis), given.feature_names)

@@ -20,7 +20,14 @@ from gpu_pfi.execution.setup import metrics_of, parse_model
 from gpu_pfi.execution.stopping import run_in_rounds
 from gpu_pfi.metrics import Metric
 from gpu_pfi.metrics.selection import is_several
-from gpu_pfi.options import OptionKeywords, Options, OptionsButMetric, checked_options, repeatable
+from gpu_pfi.options import (
+    ROW_OPTIONS,
+    OptionKeywords,
+    Options,
+    OptionsButMetric,
+    checked_options,
+    repeatable,
+)
 from gpu_pfi.pickling import Pickled, evaluator_state
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.shuffles.choice import sampled, sampled_rows
@@ -37,7 +44,7 @@ class Evaluator(Pickled, Generic[Answer]):
     """Evaluates models on one set of rows and shuffles, which stay on their device between calls.
 
     `evaluator(model)` returns what `permutation_importance(model, X, y, **options)` would. Each
-    call scores the data as it is then: after a change in place to `X`, `y` or `sample_weight`, they
+    call scores the data as it is then: after a change in place to `X`, `y` or an option's rows, they
     are prepared again with the same seed. Threads may share it. It pickles if its data and metrics
     do; the pickle has its own copy of the scored rows, and the same shuffles.
 
@@ -137,15 +144,14 @@ def prepare(X: Any, y: Any, options: OptionKeywords) -> Dataset:
     if is_loader(X):
         return _prepare_loader(X, y, checked_options(options))
     check_same_order(X, y, "y")
-    check_same_order(X, options.get("sample_weight"), "sample_weight")
+    for name in ROW_OPTIONS:
+        check_same_order(X, options.get(name), name)
     return Dataset.checked(X, y, checked_options(options))
 
 
 def _prepare_loader(loader: Any, y: Any, options: Options) -> Dataset:
     found = gather(loader, y, options, lambda n_rows: sampled_rows(n_rows, options))
-    weights = options.sample_weight
-    weights = None if weights is None else found.paired(weights, "sample_weight")
-    applied = replace(options, n_samples=None, sample_weight=weights)
+    applied = replace(options, n_samples=None, **found.paired_options(options))
     return replace(Dataset.checked(found.X, found.y, applied), rows=found.rows)
 
 
@@ -181,7 +187,7 @@ def _checksums(X: Any, y: Any, options: OptionKeywords, rows: HostArray | None) 
         if isinstance(y, int | tuple):
             table, names = as_table(X, y, options.get("axis", -1)), options.get("feature_names")
             is_name = target_column(y, table, cast(Any, names)) is not None
-        watched = None if is_name else y, options.get("sample_weight")
+        watched = None if is_name else y, *map(options.get, ROW_OPTIONS)
         return [whole, *(checksum(values, rows) for values in watched if values is not None)]
     except Exception:
         return None

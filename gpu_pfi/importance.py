@@ -63,6 +63,9 @@ def permutation_importance(
     feature_names: Iterable[Hashable] | None = None,
     axis: int = -1,
     sample_weight: Any = None,
+    within: Any = None,
+    clusters: Any = None,
+    offset: Any = None,
     pos_label: Hashable = None,
     conditional: bool = False,
     confidence: float | None = None,
@@ -118,6 +121,14 @@ def permutation_importance(
         height, width). In a dict or tuple it is for the parts with more than two dimensions.
     sample_weight
         A weight for each row. It stays with the row that receives a value.
+    within
+        A label for each row, such as a date or site: shuffle only among rows that share it.
+    clusters
+        A label for each row, such as a customer or query: intervals count clusters, folds keep
+        them whole, and ranking metrics average over them.
+    offset
+        A margin for each row: XGBoost's `base_margin`, LightGBM's `init_score` or CatBoost's
+        `baseline`. It stays with the row that receives a value.
     pos_label
         The class to score against the rest. With two classes, by default the model's second.
     conditional

@@ -29,6 +29,9 @@ class OptionsButMetric(TypedDict, total=False):
     feature_names: Iterable[Hashable] | None
     axis: int
     sample_weight: Any
+    within: Any
+    clusters: Any
+    offset: Any
     pos_label: Hashable
     conditional: bool
     confidence: float | None
@@ -59,6 +62,9 @@ class Options:
     feature_names: Any = None
     axis: int = -1
     sample_weight: Any = None
+    within: Any = None
+    clusters: Any = None
+    offset: Any = None
     pos_label: Hashable = None
     conditional: bool = False
     confidence: float | None = None
@@ -103,6 +109,9 @@ class Options:
 
 
 OPTION_NAMES = [field.name for field in fields(Options)]
+
+ROW_OPTIONS = "sample_weight", "within", "clusters", "offset"
+"""Those that hold a value for each row."""
 
 
 def require(holds: bool, argument: str, value: object, allowed: str) -> None:

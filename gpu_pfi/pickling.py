@@ -1,7 +1,8 @@
 """The format of our pickles, and the migration of those that earlier releases wrote.
 
-Format 2 names only public classes, and its state holds the format's number. Format 1 has no number.
-It names private classes too, which the stand-ins below take the place of.
+A pickle names only public classes, and its state holds the format's number. Format 2 lacks some of
+today's fields and options, which then take their defaults. Format 1 has no number. It names private
+classes too, which the stand-ins below take the place of.
 """
 
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Pickled:
@@ -61,6 +62,7 @@ def evaluator_state(
     """The arguments that prepare the scored rows again, in the user's own kinds of container."""
     named = {name: [table.selector(at) for at in group] for name, group in features}
     applied = {"features": named, "sample_weight": row_data.weights, "n_samples": None}
+    applied |= {name: getattr(row_data, name, None) for name in ("within", "clusters", "offset")}
     applied["feature_names"] = None  # The features have their names already.
     with table.stack(slice(0, table.n_rows)).swapped([]) as X:
         shape = getattr(row_data, "shape", None)  # Format 1 has none.

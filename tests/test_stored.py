@@ -126,5 +126,5 @@ def test_a_pickle_of_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(pickling, "FORMAT", pickling.FORMAT + 1)
         pickled = pickle.dumps(gpu_pfi.Metric(max, greater_is_better=True))
-    with pytest.raises(ValueError, match=r"pickled in format 3.*Upgrade gpu_pfi"):
+    with pytest.raises(ValueError, match=r"pickled in format 4.*Upgrade gpu_pfi"):
         pickle.loads(pickled)

@@ -54,6 +54,7 @@ class Dataset:
                     options = replace(options, feature_names=kept)
             check_enough_rows(table.n_rows)
             row_data = RowData.checked(y, options.sample_weight, table.n_rows).with_some_weight()
+            row_data = row_data.with_options(options)
         regions: list[Region] = []
         names, groups = resolve_features(options.features, table, options.feature_names, regions)
         return Dataset(options, with_regions(table, regions), row_data, names, groups, table.n_rows)

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray, is_instance, to_device_of
 from gpu_pfi.data.conversion import as_vector, parts_of, with_parts
-from gpu_pfi.options import Options, is_whole
+from gpu_pfi.options import ROW_OPTIONS, Options, is_whole
 
 Choose: TypeAlias = Callable[[int], HostArray | None]
 """From a number of rows to the ascending positions that `n_samples` picks; None for all."""
@@ -38,6 +38,10 @@ class Gathered(NamedTuple):
 
     in_order: bool
     """Whether positions are those of the data set, rather than of one pass over the loader."""
+
+    def paired_options(self, options: Options) -> dict[str, Any]:
+        given = {name: getattr(options, name) for name in ROW_OPTIONS}
+        return {name: self.paired(each, name) for name, each in given.items() if each is not None}
 
     def paired(self, values: Any, argument: str) -> Any:
         """Of values for each row of the data set, a copy of those for the rows that were kept."""

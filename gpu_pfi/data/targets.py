@@ -1,4 +1,4 @@
-"""y and the sample weights, checked and in the form that metrics read."""
+"""y and the other values of each row, checked and in the form that metrics read."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_devic
 from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.data import as_vector
 from gpu_pfi.data.conversion import input_array
+from gpu_pfi.options import Options
 
 Loss: TypeAlias = Literal["squared", "absolute"]
 """A loss of a prediction's difference from its target, which a metric may declare."""
@@ -67,7 +68,7 @@ def _describe_gaps(bad: Array) -> str | None:
 
 @dataclass(eq=False)
 class RowData:
-    """The values that go with each row: y, with a column for each target, and the weights.
+    """The values that go with each row: y, with a column for each target, and the options'.
 
     They are on the host or a GPU, as the user gave them. A new one is a field here, and
     is named in `_BY_ROW`.
@@ -82,7 +83,14 @@ class RowData:
     gaps: str | None = None
     """Where the user's y has NaN, which only the user's own metrics may take for a mask."""
 
-    _BY_ROW = "y", "weights"
+    within: HostArray | None = None
+    clusters: HostArray | None = None
+    """Whole numbers from 0, equal where the labels are. A part of the rows may lack some."""
+
+    offset: Array | None = None
+    """float64 (rows, outputs)."""
+
+    _BY_ROW = "y", "weights", "within", "clusters", "offset"
 
     @classmethod
     def checked(cls, y: Any, sample_weight: Any, n_rows: int) -> "RowData":
@@ -106,6 +114,16 @@ class RowData:
                 "sample_weight has negative, missing or infinite values. Use 0 or more."
             )
         return cls(values, weights.reshape(n_rows), shape, gaps)
+
+    def with_options(self, options: Options) -> "RowData":
+        """With `within`, `clusters` and `offset`, checked."""
+        n_rows, given = len(self.y), options.offset
+        return replace(
+            self,
+            within=_label_codes(options.within, n_rows, "within"),
+            clusters=_label_codes(options.clusters, n_rows, "clusters"),
+            offset=None if given is None else _checked_offset(given, n_rows),
+        )
 
     def check_complete(self) -> None:
         if self.gaps:
@@ -157,6 +175,35 @@ class RowData:
         position = {label: number for number, label in enumerate(classes)}
         known = np.array([position[label] for label in labels.tolist()], np.int32)
         return to_device_of(known, codes)[codes].reshape(self.y.shape)
+
+
+def _label_codes(labels: Any, n_rows: int, argument: str) -> HostArray | None:
+    if labels is None:
+        return None
+    import pandas as pd
+
+    values = to_host(as_vector(labels, argument))
+    check_length(values, n_rows, argument)
+    if values.size != n_rows:
+        raise ValueError(f"{argument} has shape {values.shape}. Pass one label a row.")
+    codes: HostArray = pd.factorize(values.ravel())[0]
+    if codes.min() < 0:
+        raise ValueError(
+            f"{argument} is missing in {(codes < 0).sum():,} of its rows, first in row "
+            f"{codes.argmin()}. Give those rows labels, or drop them."
+        )
+    return codes
+
+
+def _checked_offset(offset: Any, n_rows: int) -> Array:
+    values = _as_numbers(as_vector(offset, "offset"), "offset")
+    check_length(values, n_rows, "offset")
+    if not namespace(values).isfinite(values).all():
+        raise ValueError(
+            "offset has missing or infinite values, as the log of an exposure of 0 gives. Drop "
+            "those rows."
+        )
+    return values.reshape(n_rows, -1)
 
 
 def _as_numbers(values: Array, argument: str) -> Array:

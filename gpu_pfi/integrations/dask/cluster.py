@@ -49,6 +49,11 @@ def refuse_unserved(options: Options) -> None:
                 f"{option} needs all rows in one place, so a cluster does not serve it. Leave "
                 f"it out, or {ON_ONE_MACHINE}."
             )
+    for option in ("within", "clusters", "offset"):
+        if getattr(options, option) is not None:
+            raise ValueError(
+                f"A cluster does not serve {option}. Leave it out, or {ON_ONE_MACHINE}."
+            )
     if options.axis != -1:
         raise ValueError(f"A cluster does not serve axis. Leave it out, or {ON_ONE_MACHINE}.")
     for key, definition in define_all(options.metric, options.pos_label):
