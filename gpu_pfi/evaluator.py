@@ -44,9 +44,9 @@ class Evaluator(Pickled, Generic[Answer]):
     """Evaluates models on one set of rows and shuffles, which stay on their device between calls.
 
     `evaluator(model)` returns what `permutation_importance(model, X, y, **options)` would. Each
-    call scores the data as it is then: after a change in place to `X`, `y` or an option's rows, they
-    are prepared again with the same seed. Threads may share it. It pickles if its data and metrics
-    do; the pickle has its own copy of the scored rows, and the same shuffles.
+    call scores the data as it is then: after a change in place to `X`, `y` or an option's rows,
+    they are prepared again with the same seed. Threads may share it. It pickles if its data and
+    metrics do; the pickle has its own copy of the scored rows, and the same shuffles.
 
     Parameters
     ----------
