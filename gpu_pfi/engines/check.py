@@ -14,10 +14,10 @@ from gpu_pfi.engines.agreement import agree
 from gpu_pfi.engines.base import Job, Predictions, spread, with_scores
 from gpu_pfi.engines.covering import MISSING, Mixture, cover
 from gpu_pfi.engines.margins import MarginEngine, outputs_of
+from gpu_pfi.engines.steps.workers import run_same_features_everywhere
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.forms import Head
-from gpu_pfi.models.pipelines import Split
 from gpu_pfi.shuffles.donors import GivenDonors
 
 FEWEST_ROWS = 64
@@ -74,9 +74,7 @@ def check_engine(engine: MarginEngine, model: Model, table: Table) -> None:
     # A linear model may multiply float32 rows in float32, and add a float64 intercept.
     precision = np.float32 if engine.encoded.dtype == np.float32 else engine.head.dtype
     for output in sorted(outputs, key="label".__eq__):
-        theirs, ours = own[output], made[output][0].T
-        if output != "value" and {theirs.shape[1], ours.shape[1]} == {1, 2}:
-            theirs, ours = theirs[:, -1:], ours[:, -1:]
+        theirs, ours = _comparable(output, own[output], made[output][0].T)
         if output == "label" and theirs.shape == ours.shape:
             theirs, ours = theirs[clear], ours[clear]
         if agree(theirs, ours, precision):
@@ -84,6 +82,8 @@ def check_engine(engine: MarginEngine, model: Model, table: Table) -> None:
         if agree(theirs, ours, precision, by_size=True) or engine.terms_cancel():
             raise Unsupported("its own rounding is large beside the spread of its predictions")
         raise EngineFailure(f"its {output} output differs from the model's own on some rows")
+    if engine.owners_were_run:
+        run_same_features_everywhere(engine)
 
 
 def _covering_rows(engine: MarginEngine) -> tuple[Mixture, int]:
@@ -163,16 +163,41 @@ def _has_clear_label(margins: HostArray, head: Head) -> HostArray:
     return np.asarray(np.abs(scores[:, -1] - rival) > 1e-4 * np.abs(scores).max())
 
 
-def split_holds(job: Job, model: Model, split: Split, final: Model, transformed: Table) -> bool:
+def split_holds(
+    job: Job, model: Model, sources: HostArray, final: Model, transformed: Table
+) -> bool:
     """Whether shuffling transformed columns is, to a known last step, as shuffling raw ones."""
     table, outputs = job.table, with_scores(job.outputs, model)
     room = max(job.budget.fitting(8 * (table.row_bytes + transformed.row_bytes)), 4)
     rows = spread(table.n_rows, min(FEWEST_ROWS, room))
     donors = np.random.default_rng(0).integers(table.n_rows, size=(len(rows), len(table.names)))
     raw = Mixture(rows, np.arange(len(table.names)), donors)
-    columns = np.flatnonzero(split.sources >= 0)
-    after = Mixture(rows, columns, donors[:, split.sources[columns]])
+    columns = np.flatnonzero(sources >= 0)
+    after = Mixture(rows, columns, donors[:, sources[columns]])
     parts = blocks(len(rows), job.batch_size or len(rows))
     theirs = _predict(model, table, map(raw.take, parts), outputs)
     ours = _predict(final, transformed, map(after.take, parts), outputs)
-    return all(agree(theirs[output], ours[output]) for output in outputs - {"label"} or outputs)
+    return _all_agree(theirs, ours)
+
+
+def predict_alike(
+    first: tuple[Model, Table], second: tuple[Model, Table], outputs: frozenset[Output]
+) -> bool:
+    """Whether two models agree, each on a private copy of all rows of its table."""
+    answers, outputs = [], with_scores(outputs, first[0])
+    for model, table in first, second:
+        with table.stack(slice(0, table.n_rows)).swapped([]) as X, model.predicting():
+            answers.append({k: to_host(v) for k, v in model.predict(X, outputs).items()})
+    return _all_agree(*answers)
+
+
+def _all_agree(theirs: Predictions, ours: Predictions) -> bool:
+    outputs = theirs.keys() - {"label"} or theirs.keys()
+    return all(agree(*_comparable(each, theirs[each], ours[each])) for each in outputs)
+
+
+def _comparable(output: Output, theirs: HostArray, ours: HostArray) -> tuple[HostArray, HostArray]:
+    """Two classes may have a column each, or one for the second."""
+    if output != "value" and {theirs.shape[1], ours.shape[1]} == {1, 2}:
+        return theirs[:, -1:], ours[:, -1:]
+    return theirs, ours

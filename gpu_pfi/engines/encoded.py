@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,20 @@ from gpu_pfi.engines.base import Job
 
 LARGEST_GROWTH = 1 << 28
 """In bytes. Sparse rows that would grow beyond this are encoded on demand, at a small cost."""
+
+
+@dataclass
+class AfterSteps:
+    """Encodes raw rows, once a pipeline's steps have transformed them."""
+
+    transform: Callable[[Any], Any] | None
+    encode: Callable[[Any], Array]
+
+    transformed: Table | None
+    """All rows, if the steps have run on them already. `Encoded` takes them."""
+
+    def __call__(self, rows: Any) -> Array:
+        return self.encode(self.transform(rows) if self.transform else rows)
 
 
 class Encoded:
@@ -45,6 +60,10 @@ class Encoded:
         self._piece = min(fitting, max(most // row_bytes, 1))
         self.piece_row_bytes = row_bytes
 
+        if isinstance(encode, AfterSteps) and encode.transformed is not None:
+            table, encode.transformed = encode.transformed, None
+            encode = encode.encode
+
         # Few rows are encoded in one call, which for a frame costs more than the rows do.
         first = slice(0, table.n_rows if table.n_rows <= self._piece else min(self._piece, 16))
         rows = table.view(first)
@@ -52,10 +71,11 @@ class Encoded:
         self.dtype, self.width = np.dtype(dtype or values.dtype), values.shape[1]
         size = table.n_rows * self.width * self.dtype.itemsize
         self.whole: Array | None = None
-        is_same = not store and _is_same(values, rows) and on_gpu(values) == gpu
+        is_same = table is job.table and not store and _is_same(values, rows)
+        is_same = is_same and on_gpu(values) == gpu
         if is_same:
             self.whole = table.view(slice(0, table.n_rows))
-        elif (size <= LARGEST_GROWTH or not is_sparse(rows)) and job.budget.try_reserve(size):
+        elif (size <= LARGEST_GROWTH or not _is_sparse(job.table)) and job.budget.try_reserve(size):
             self.whole = device.xp.empty((table.n_rows, self.width), self.dtype)
 
         def read(part: slice) -> None:
@@ -118,6 +138,10 @@ class Encoded:
 
 def _copy(values: Array, out: Array) -> None:
     out[...] = to_device_of(values, out)
+
+
+def _is_sparse(table: Table) -> bool:
+    return is_sparse(table.view(slice(0, 1)))
 
 
 def _is_same(values: Array, rows: Any) -> bool:

@@ -11,11 +11,12 @@ from gpu_pfi.backend.arrays import Array, HostArray, namespace
 from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile
 from gpu_pfi.engines.covering import Examples, Extremes, Mixture
-from gpu_pfi.engines.encoded import Encoded
+from gpu_pfi.engines.encoded import AfterSteps, Encoded
 from gpu_pfi.errors import reading_model
 from gpu_pfi.models import Output
 from gpu_pfi.models.forms import Form, Head
 from gpu_pfi.models.pipelines import Split
+from gpu_pfi.models.pipelines.ownership import Owners, find_owners
 from gpu_pfi.shuffles.donors import Donors, Variants
 
 Fill = Callable[[Array, int, Array, Array], None]
@@ -46,21 +47,24 @@ class MarginEngine(Engine):
         self._gpu = isinstance(job.device, Gpu)
         # On the CPU a tile stays in the cache from the kernel to the metric.
         self.batch = max(1, (1 << (30 if self._gpu else 20)) // self.n_outputs)
-        self.groups = job.groups if split is None else transformed_groups(job.groups, split)
+        owners = Owners(np.arange(len(job.table.names)))
+        if split:
+            owners = find_owners(split.transform, split.layout, job.table, job.budget)
+        self.groups = owners.outputs_of(job.groups) if self._transform else job.groups
         """Each feature's columns in what the last step of the model is given."""
-        self.sources = np.arange(len(job.table.names)) if split is None else split.sources
+        self.sources, self._transformed = owners
         """The column of X that each encoded column is made from, or `UNMIXED`."""
+        self.owners_were_run = split is not None and not split.layout.is_source
         self.extremes = Extremes(job.device)
-        self._transformed_bytes = (
-            TRANSFORMED_BYTES * len(split.sources) if split and split.transform else 0
-        )
+        self._transformed_bytes = TRANSFORMED_BYTES * len(self.sources) if self._transform else 0
 
     def encoder(self, columns: HostArray) -> tuple[Callable[[Any], Array], int]:
         """What encodes raw rows, and the bytes that it needs for each."""
-        transform = self._transform or (lambda rows: rows)
         encode = reading_model()(self._form.encode)
         row_bytes = self._transformed_bytes + 16 * len(columns)
-        return lambda rows: encode(transform(rows), columns), row_bytes
+        encoder = AfterSteps(self._transform, lambda rows: encode(rows, columns), self._transformed)
+        self._transformed = None
+        return encoder, row_bytes
 
     @abstractmethod
     def examples(self) -> Examples:
@@ -126,13 +130,6 @@ class MarginEngine(Engine):
     def empty_margins(self, n_variants: int, n_rows: int) -> Array:
         shape = n_variants, self.n_outputs, n_rows
         return self.workspace.array("margins", shape, self.head.dtype)
-
-
-def transformed_groups(groups: Any, split: Split) -> list[HostArray]:
-    order = np.argsort(split.sources, kind="stable")
-    n_raw = 1 + max(int(group.max()) for group in groups)
-    edges = np.searchsorted(split.sources[order], np.arange(n_raw + 1))
-    return [np.sort(np.concatenate([order[edges[c] : edges[c + 1]] for c in g])) for g in groups]
 
 
 def outputs_of(margins: Array, head: Head, outputs: frozenset[Output]) -> Predictions:

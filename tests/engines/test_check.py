@@ -20,6 +20,7 @@ from gpu_pfi.engines.linear.engine import LinearEngine
 from gpu_pfi.integrations import sklearn as drop_in
 from gpu_pfi.models import parsed
 from gpu_pfi.models.forms import Forest
+from gpu_pfi.models.pipelines import ownership
 from gpu_pfi.models.readers.encoding import Encoding
 from tests.support.paths import streaming
 from tests.support.reference import assert_matches, loop, model_score
@@ -178,14 +179,13 @@ def test_one_of_very_many_features_shuffled_wrongly(device, monkeypatch):
 @pytest.mark.parametrize("last", [Ridge, DecisionTreeRegressor, SVR])
 def test_a_pipelines_columns_given_to_the_wrong_owners(last, monkeypatch):
     X, y = draw(0, n_set=200)
-    X, y, split = X[:300, 5:].round(), y[:300], parsed.split_pipeline
+    X, y, follow = X[:300, 5:].round(), y[:300], ownership._follow
     model = make_pipeline(OneHotEncoder(), last()).fit(X, y)
 
     def misread(*arguments):
-        found = split(*arguments)
-        return replace(found, sources=np.array([0, 2, 1])[found.sources])
+        return np.array([0, 2, 1])[follow(*arguments)]
 
-    monkeypatch.setattr(parsed, "split_pipeline", misread)
+    monkeypatch.setattr(ownership, "_follow", misread)
     if last is not SVR:
         return assert_caught(model, X, y)
     result = gpu_pfi.permutation_importance(model, X, y, metric="mse", **RUN)

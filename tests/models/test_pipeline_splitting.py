@@ -1,4 +1,5 @@
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,17 +11,20 @@ from sklearn import preprocessing as prep
 from sklearn import random_projection
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.dummy import DummyRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.kernel_approximation import RBFSampler
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.svm import SVR
 
 import gpu_pfi
+from gpu_pfi.backend.memory import Budget
+from gpu_pfi.data import as_table
 from gpu_pfi.errors import Unsupported
-from gpu_pfi.models.pipelines import split_pipeline
-from tests.support.pipeline_cases import CASES, dense, fitted, mixed, usual_columns
+from gpu_pfi.models.pipelines import ownership, split_pipeline
+from gpu_pfi.models.pipelines.known import Layout
+from tests.support.pipeline_cases import CASES, dense, fitted, mixed, tree, usual_columns
 
 UNSPLIT = {"mixing_first", "mixing_in_a_branch", "transformed_target"}
 PARTLY_SPLIT = {"mixing_after_scaling", "function_after_encoding"}
@@ -31,8 +35,13 @@ def names_of(X):
 
 
 def assert_not_split(model, names, reason):
-    with pytest.raises(Unsupported, match=reason):
-        split_pipeline(model, names)
+    split = split_pipeline(model, names)
+    assert split.transform is None
+    assert re.search(reason, split.reason)
+
+
+def sources_of(split, X, limit=1 << 30):
+    return ownership.find_owners(split.transform, split.layout, as_table(X), Budget(limit)).sources
 
 
 def as_array(X):
@@ -55,10 +64,11 @@ def assert_sources_hold(model, X):
     split = split_pipeline(model, names_of(X))
     transform = split.transform or (lambda rows: rows)
     before = as_array(transform(X)).astype(float)
-    assert split.sources.shape == (before.shape[1],)
+    sources = sources_of(split, X)
+    assert sources.shape == (before.shape[1],)
     for position in range(len(names_of(X))):
         rows, order = shuffled(X, position)
-        expected = np.where(split.sources == position, before[order], before)
+        expected = np.where(sources == position, before[order], before)
         np.testing.assert_allclose(as_array(transform(rows)).astype(float), expected, atol=1e-12)
         np.testing.assert_array_equal(split.final.predict(transform(rows)), model.predict(rows))
     return split
@@ -97,7 +107,6 @@ def test_threads_transform_blocks_without_changing_rows_or_model(name):
 def test_columns_chosen_by_name_are_found_in_any_order():
     model, X, _, _ = CASES["one_hot_forest"](0)
     assert_sources_hold(model, X[X.columns[::-1]].drop(columns="note").assign(extra=1.0))
-    assert_not_split(model, names_of(X.drop(columns="city")), "columns that are missing")
 
 
 def test_steps_fitted_apart_on_another_order_are_not_traced_by_position():
@@ -114,7 +123,7 @@ def test_polars_frames_are_split():
     columns = make_column_transformer((prep.StandardScaler(copy=False), ["d", "a"]))
     model = make_pipeline(columns, Ridge()).fit(frame, y)
     split = split_pipeline(model, frame.columns)
-    assert split.sources.tolist() == [3, 0]
+    assert sources_of(split, frame).tolist() == [3, 0]
     np.testing.assert_array_equal(split.final.predict(split.transform(frame)), model.predict(frame))
 
 
@@ -178,8 +187,8 @@ class OwnPipeline(Pipeline):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (make_pipeline(PCA(2), Ridge()), "step 'pca' (PCA) mixes columns"),
-        (make_pipeline(prep.MinMaxScaler(), PCA(2), Ridge()), "step 'pca' (PCA) mixes columns"),
+        (make_pipeline(PCA(2), tree()), "step 'pca' (PCA) mixes columns"),
+        (make_pipeline(prep.MinMaxScaler(), PCA(2), tree()), "step 'pca' (PCA) mixes columns"),
         (
             GridSearchCV(Pipeline([("mine", Reversed()), ("last", Ridge())]), {}, cv=2),
             "step 'mine' (Reversed) is not known to work column by column",
@@ -192,13 +201,13 @@ class OwnPipeline(Pipeline):
             Pipeline([("flip", prep.FunctionTransformer(np.fliplr)), ("last", Ridge())]),
             "step 'flip' (FunctionTransformer) has a function that is not known to work value by",
         ),
-        (make_pipeline(prep.MinMaxScaler(), SVR()), "SVR is not a class that a fast engine reads"),
+        (make_pipeline(prep.MinMaxScaler(), DummyRegressor()), "DummyRegressor is not a class"),
         (OwnPipeline([("last", Ridge())]), "OwnPipeline may run its steps in its own way"),
     ],
 )
 def test_a_result_names_the_step_that_stopped_a_fast_engine(model, reason):
     model, X, y = fitted(model, 0, dense)
-    result = gpu_pfi.permutation_importance(model, X, y, n_repeats=1, seed=0)
+    result = gpu_pfi.permutation_importance(model, X[:6], y[:6], metric="mse", n_repeats="exact")
     assert result.engine == "stacked"
     assert reason in result.engine_reason
 
@@ -210,9 +219,7 @@ def test_what_is_no_plain_fitted_wrapper_is_not_split():
     subclass = fitted(Custom([("scale", prep.StandardScaler()), ("last", Ridge())]), 0, dense)[0]
     patched = fitted(make_pipeline(prep.StandardScaler(), Ridge()), 0, dense)[0]
     assert split_pipeline(patched, range(5)) is not None
-    assert_not_split(patched, range(4), "another number of columns")
     patched.predict = np.sum
-    assert_not_split(make_pipeline(prep.StandardScaler(), Ridge()), range(5), "is not fitted")
     unfitted = GridSearchCV(Ridge(), {})
     for model in [subclass, patched, unfitted, make_pipeline("passthrough"), Ridge(), len, None]:
         assert split_pipeline(model, range(5)) is None
@@ -225,3 +232,27 @@ def test_the_callers_output_setting_reaches_other_threads():
     with ThreadPoolExecutor(1) as pool:
         transformed = pool.submit(split.transform, X).result()
     assert list(transformed.columns) == list(split.final.feature_names_in_)
+
+
+@pytest.mark.parametrize("container", [np.asarray, pd.DataFrame])
+@pytest.mark.parametrize(("width", "limit"), [(4, 1 << 30), (4, 1), (16, 1 << 30)])
+def test_values_that_one_late_row_holds_find_their_owners(container, width, limit, monkeypatch):
+    """All flags are set in the same row, and all gaps are in another, so that only a move of each
+    by its own distance tells them apart."""
+    monkeypatch.setattr(ownership, "FIRST_ROWS", 8)
+    monkeypatch.setattr(ownership, "LONGEST_MOVE", 8)
+    X = np.zeros((200, width))
+    X[150], X[199] = 1e-9, np.nan
+    model = make_pipeline(SimpleImputer(add_indicator=True), prep.OneHotEncoder(), Ridge())
+    split = split_pipeline(model.fit(container(X), np.arange(200)), range(width))
+    expected = np.arange(width).repeat(3), np.arange(width).repeat(2)
+    assert sources_of(split, container(X), limit).tolist() == np.concatenate(expected).tolist()
+    assert set(sources_of(split, container(X[:100]), limit)) == {ownership.CONSTANT}
+
+
+def test_an_output_of_two_columns_is_given_to_neither():
+    table = as_table(np.outer([0.0, 1], [1, 1, 1]))
+    with pytest.raises(Unsupported, match="does not follow one column"):
+        ownership.find_owners(
+            lambda X: X[:, 1:] * X[:, :2], Layout(None, False), table, Budget(1 << 30)
+        )

@@ -265,7 +265,7 @@ def search_alone():
     return GridSearchCV(tree(), {"max_depth": [2, 4]}, cv=2)
 
 
-@case("stacked", with_gaps)
+@case("linear", with_gaps)
 def mixing_after_scaling():
     return make_pipeline(SimpleImputer(), prep.StandardScaler(), PCA(3), Ridge())
 
@@ -281,7 +281,7 @@ def mixing_first():
     return make_pipeline(prep.PolynomialFeatures(2), prep.StandardScaler(), Ridge())
 
 
-@case("stacked", mixed)
+@case("linear", mixed)
 def mixing_in_a_branch():
     columns = make_column_transformer((KNNImputer(), ["a", "gaps"]), (one_hot(), ["city"]))
     return make_pipeline(columns, Ridge())

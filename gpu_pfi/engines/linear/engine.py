@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from gpu_pfi.engines.covering import UNMIXED, Examples
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.linear.fused import AdditiveClosedForm, sum_squared_errors
 from gpu_pfi.engines.margins import Fill, MarginEngine
+from gpu_pfi.engines.steps.workers import has_all_rows
 from gpu_pfi.errors import Unsupported, reading_model
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Linear
 from gpu_pfi.models.parsed import ParsedModel
+from gpu_pfi.models.pipelines.ownership import CONSTANT
 from gpu_pfi.shuffles.donors import BASELINE, Donors, SharedDonors, Variants
 from gpu_pfi_kernels.linear import ROWS, Terms, shift_margins
 
@@ -37,6 +40,7 @@ class LinearEngine(MarginEngine):
         """Each feature's columns in the encoded rows, less those of weight 0."""
         self.used = np.flatnonzero([len(columns) for columns in self.columns])
         self._weights = form.weights
+        self._constant = np.flatnonzero(matters & (self.sources == CONSTANT))
         self._read_rows(form)
 
         # Ties matter only to classes. The choice is made even if given, as it may refuse the rows.
@@ -48,7 +52,8 @@ class LinearEngine(MarginEngine):
 
     def _read_rows(self, form: Linear) -> None:
         encode, row_bytes = self.encoder(np.arange(len(form.weights)))
-        few_features = len(form.weights) > 4 * (len(self.used) + 1) * self.n_outputs
+        n_used = len(self.groups) if self.owners_were_run else len(self.used)  # Workers must agree.
+        few_features = len(form.weights) > 4 * (n_used + 1) * self.n_outputs
         if few_features and self.job.table.gpu_index is None:
             encode, row_bytes = self._summing_encoder(form, encode, row_bytes)
         self.encoded = Encoded(
@@ -74,17 +79,15 @@ class LinearEngine(MarginEngine):
         self._weights = np.tile(np.eye(n_outputs), (len(first), 1))
         self.sources = np.full(len(self._weights), UNMIXED)
         self.columns = [np.flatnonzero(np.repeat(pools, n_outputs)) for pools in member[first].T]
-        transform = self._transform or (lambda rows: rows)
         encode_all = reading_model()(form.encode)
 
         def summed(rows: Any) -> Array:
-            rows = transform(rows)
             if is_sparse(rows):
                 encode_all(rows, np.empty(0, np.int64))  # for its refusals
                 return (sparse.csr_array(rows).astype(np.float64) @ pooling).toarray()
             return encode_all(rows, np.arange(len(form.weights))) @ pooling
 
-        return summed, row_bytes
+        return replace(encode, encode=summed), row_bytes
 
     def _sample(self, n_rows: int) -> Iterator[Any]:
         """Evenly spaced encoded rows, on the host, in pieces."""
@@ -159,9 +162,24 @@ class LinearEngine(MarginEngine):
     def closed_form(self) -> ClosedForm | None:
         if self.head.link is not links.identity:
             return None
+        if self._has_terms_without_owner():
+            if self.job.rounding is None:
+                return None
+            # The workers have already agreed on the closed form.
+            raise Unsupported(
+                "one worker's rows do not show which columns its steps' outputs follow"
+            )
         # The margins, and a feature's contributions, errors and losses, with their sorting.
         self.job.budget.require(8 * (7 * self.n_outputs + 12) * self.job.table.n_rows)
         return AdditiveClosedForm(self.contribution)
+
+    def _has_terms_without_owner(self) -> bool:
+        """Whether a term that is constant here could be in a contribution on another worker."""
+        if not len(self._constant) or has_all_rows(self.job):
+            return False
+        row = self._transform(self.job.table.view(slice(0, 1)))  # type: ignore[misc]
+        values = self._form.encode(row, self._constant)
+        return bool(values.any())
 
     def nanoseconds(self, n_predictions: int) -> float:
         return 2 * n_predictions * self.n_outputs

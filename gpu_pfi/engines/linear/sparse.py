@@ -39,14 +39,12 @@ def _is_sparse_enough(job: Job, split: Split | None) -> bool:
     The sample only chooses the quicker of two engines that give the same margins.
     """
     table, transform = job.table, split and split.transform
-    # A step that widens the rows makes few features of many columns, which are stored pooled.
-    if not is_sparse(table.view(slice(0, 1))) or (
-        split and len(split.sources) > 4 * len(table.names)
-    ):
+    if not is_sparse(table.view(slice(0, 1))):
         return False
     rows = table.view(spread(table.n_rows, 256))
     rows = transform(rows) if transform else rows
-    if not is_sparse(rows):
+    # A step that widens the rows makes few features of many columns, which are stored pooled.
+    if not is_sparse(rows) or rows.shape[1] > 4 * len(table.names):
         return False
     in_a_row = rows.nnz / rows.shape[0]
     size = int(ENTRY_BYTES * (in_a_row + 1) * table.n_rows)
@@ -80,7 +78,7 @@ class SparseLinearEngine(LinearEngine):
     def _read_rows(self, form: Linear) -> None:
         from scipy import sparse
 
-        transform = self._transform or (lambda rows: rows)
+        transform, self._transformed = self._transform or (lambda rows: rows), None
 
         def encode(rows: Any) -> Any:
             rows = sparse.csr_array(transform(rows))

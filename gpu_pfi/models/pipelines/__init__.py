@@ -1,17 +1,16 @@
-"""Cutting a pipeline after the last step that works column by column."""
+"""Cutting a pipeline after the steps at its start that work column by column."""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import HostArray
-from gpu_pfi.errors import Unsupported
-from gpu_pfi.models.pipelines.ownership import Columns, refusal, trace
-from gpu_pfi.models.recognition import named_steps
+from gpu_pfi.models.pipelines.known import Layout, Step, columnwise_start, layout_of, steps_of
+
+Transform: TypeAlias = Callable[[Any], Any]
 
 # KBinsDiscretizer changes itself while it transforms, and a user's tokenizer may too.
 _TRANSFORMING = threading.RLock()
@@ -24,66 +23,56 @@ class Split:
     final: Any
     """The last estimator, or a pipeline of the steps from the first one that mixes columns."""
 
-    transform: Callable[[Any], Any] | None
+    transform: Transform | None
     """Raw rows to what `final` takes; None if it takes them as they are. It treats rows
     independently, never writes to them, and may be called from several threads."""
 
-    sources: HostArray
-    """For each transformed column, the position of the raw column it is made from, or -1 for a
-    constant. A raw column that the pipeline drops is not among them."""
+    layout: Layout
+    """Of the transformed columns. `ownership.find_owners` finds out the rest."""
 
     reason: str | None = None
     """Which step keeps `final` from being the last estimator alone, and why."""
 
 
 def split_pipeline(model: object, names: Sequence[Hashable]) -> Split | None:
-    """Split a pipeline, search or frozen estimator; None if there is nothing to take off.
+    """Split a pipeline, search or frozen estimator; None if it is none of these.
 
-    `names` are the names of X's columns, or their positions. Raises `Unsupported` if the very first
-    step is not known to keep the columns apart.
+    `names` are the names of X's columns, or their positions.
     """
-    *steps, (_, last) = named_steps(model) or [("", model)]
-    if last is model:
+    *steps, last = steps_of(model) or [Step("", model)]
+    if last.fitted is model:
         return None
-    from sklearn import get_config
-    from sklearn.pipeline import make_pipeline
+    from sklearn.pipeline import Pipeline
 
-    named = all(isinstance(name, str) for name in names)
-    columns = Columns(np.arange(len(names)), list(names) if named else None)
-    front: list[Any] = []
-    reason = None
-    for path, step in steps:
-        try:
-            traced = trace(step, columns, path)
-            if not len(traced.sources):
-                raise refusal(step, path, "returns no columns")
-        except Unsupported as error:
-            if not front:
-                raise
-            reason = str(error)
-            break
-        columns = traced
-        front.append(step)
-
-    rest = [step for _, step in steps[len(front) :]]
+    count, reason = columnwise_start(steps)
     return Split(
-        final=make_pipeline(*rest, last) if rest else last,
-        transform=partial(_transform, front, get_config()) if front else None,
-        sources=columns.sources,
+        final=Pipeline([*steps[count:], last]) if reason else last.fitted,
+        transform=transform_of(steps[:count]) if count else None,
+        layout=layout_of(steps[:count], len(names)),
         reason=reason,
     )
 
 
-def _transform(steps: list[Any], config: dict[str, Any], rows: Any) -> Any:
+def transform_of(steps: Sequence[Step], copies: bool = True) -> Transform:
+    """What runs these steps in turn, from any thread. It `copies` the rows that it is given."""
+    from sklearn import get_config
+
+    return partial(_transform, steps, get_config(), copies and bool(steps))
+
+
+def private_copy(rows: Any) -> Any:
+    """Frames with no `copy` are immutable."""
+    if isinstance(rows, np.ndarray):
+        return rows.copy(order="K")
+    return rows.copy() if hasattr(rows, "copy") else rows
+
+
+def _transform(steps: Sequence[Step], config: dict[str, Any], copies: bool, rows: Any) -> Any:
     from sklearn import config_context
 
-    # Steps with copy=False write to their input. Frames with no `copy` are immutable.
-    if isinstance(rows, np.ndarray):
-        rows = rows.copy(order="K")
-    elif hasattr(rows, "copy"):
-        rows = rows.copy()
+    rows = private_copy(rows) if copies else rows  # Steps with copy=False write to their input.
     # scikit-learn's settings, such as its output container, belong to the caller's thread.
     with _TRANSFORMING, config_context(**config):
         for step in steps:
-            rows = step.transform(rows)
+            rows = step.fitted.transform(rows)
     return rows

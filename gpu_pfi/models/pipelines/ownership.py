@@ -1,207 +1,226 @@
-"""Which raw column each output column of a fitted transformer is made from."""
+"""Which column each output of column-wise steps is made from, found by running them.
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+A shuffle may leave a rare flag or category where it was, so nothing here is left to chance. For
+each output it takes a witness: a row in which that output differs from the first row's. It then
+lists the witnesses, and transforms them again with column j moved j rows down. How far an output's
+witness has moved is the position of its column.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from numbers import Real
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import HostArray
-from gpu_pfi.errors import Unsupported
-from gpu_pfi.models.recognition import exact_class, is_elementwise, named_steps, step_path
+from gpu_pfi.backend.arrays import HostArray, is_instance, is_sparse
+from gpu_pfi.backend.memory import Budget
+from gpu_pfi.backend.threads import blocks
+from gpu_pfi.data import Rows, Table, as_table
+from gpu_pfi.errors import Unsupported, describe, is_out_of_memory
+from gpu_pfi.models.pipelines import Transform
+from gpu_pfi.models.pipelines.known import Layout
 
 CONSTANT = -1
-"""The source of a column that no raw column affects."""
+"""The source of an output that is the same in all of a table's rows."""
+
+FIRST_ROWS = 4096
+"""So many rows take about as long as a call on a frame does, and show most outputs."""
+
+CLEAR = 1e-4
+"""A difference beyond this share of a value, or of 1, is no rounding."""
+
+MOST_OF = 0.63
+"""Of its witness's difference, what counts as an output's change. Data favours no such share."""
+
+LONGEST_MOVE = 256
+"""In rows. Among more columns, a position is read as two digits."""
+
+_MISSING, _INFINITE, _STORED_ZERO = 1e30, 2e30, 3e30
+"""These stand for values that cannot be subtracted, or that a model may tell from an absent one."""
 
 
-class _Untraceable(Exception):
-    """What is wrong with one step, as a clause that `trace` puts after the step's name."""
+class Source(Protocol):
+    """The part of a `Table` that is needed here."""
+
+    n_rows: int
+    names: Sequence[Hashable]
+    row_bytes: int
+
+    def view(self, rows: Rows) -> Any: ...
+
+    def mixed(self, rows: HostArray, columns: HostArray, donors: HostArray) -> "Source": ...
 
 
-class Columns(NamedTuple):
-    """What flows from one step to the next."""
-
+class Owners(NamedTuple):
     sources: HostArray
-    """For each column, the position of the raw column that it is made from."""
+    """For each output, the position of the column that it is made from, or `CONSTANT`."""
 
-    names: Sequence[Hashable] | None = None
-    """The names, while the columns are still those of a named frame."""
+    transformed: Table | None = None
+    """All rows, if they were transformed at once on the way."""
 
-    maker: Any = None
-    """Otherwise the step that made them, if any. It is slow to ask for names, and seldom needed."""
-
-
-def trace(transformer: Any, columns: Columns, path: str) -> Columns:
-    """The columns that come out of the transformer named `path`.
-
-    Raises `Unsupported`, naming the innermost step at fault, unless each has at most one source.
-    """
-    for name, step in named_steps(transformer, path):
-        try:
-            columns = _trace_step(step, columns, name)
-        except _Untraceable as fault:
-            raise refusal(step, name, str(fault)) from None
-        except AttributeError as error:
-            if (error.name or "").startswith("_") and hasattr(step, "n_features_in_"):
-                raise  # A fitted step lacks the attribute, so the library has changed.
-            raise refusal(step, name, "is not fitted, or cannot name its columns") from error
-    return columns
-
-
-def refusal(step: Any, path: str, fault: str) -> Unsupported:
-    return Unsupported(f"step {path!r} ({type(step).__name__}) {fault}")
-
-
-def _trace_step(step: Any, columns: Columns, path: str) -> Columns:
-    name = exact_class(step)
-    if name == "ColumnTransformer":
-        return Columns(_column_transformer(step, columns, path), maker=step)
-    if name == "FeatureUnion":
-        _check_weights(step)
-        parts = [
-            trace(part, columns, step_path(path, label))
-            for label, part in step.transformer_list
-            if part != "drop"
+    def outputs_of(self, groups: Sequence[HostArray]) -> list[HostArray]:
+        """For each set of columns, the outputs that are made from it."""
+        order = np.argsort(self.sources, kind="stable")
+        n_columns = 1 + max(int(group.max(initial=0)) for group in groups)
+        edges = np.searchsorted(self.sources[order], np.arange(n_columns + 1))
+        return [
+            np.sort(np.concatenate([order[:0], *(order[edges[c] : edges[c + 1]] for c in group)]))
+            for group in groups
         ]
-        return Columns(_joined([part.sources for part in parts]), maker=step)
-    if name == "FunctionTransformer":
-        _check_layout(step, columns)
-        _check_elementwise(step)
-        keeps_names = not step.validate and step.feature_names_out is None
-        return columns if keeps_names else Columns(columns.sources, maker=step)
-    if name in _COLUMNWISE:
-        _check_layout(step, columns)
-        inputs = np.arange(step.n_features_in_)
-        return Columns(columns.sources[_COLUMNWISE[name](step, inputs)], maker=step)
-    if name in _ROWWISE_WIDTHS:
-        _check_layout(step, columns)
-        sources = np.full(_ROWWISE_WIDTHS[name](step), _only_source(columns.sources))
-        if name == "PolynomialFeatures" and step.include_bias:
-            sources[0] = CONSTANT
-        return Columns(sources, maker=step)
-    raise _Untraceable("is not known to work column by column")
 
 
-def _column_transformer(step: Any, columns: Columns, path: str) -> HostArray:
-    _check_weights(step)
-    fitted_names = getattr(step, "feature_names_in_", None)
-    by_name = fitted_names is not None and columns.names is not None
-    position_of = {name: position for position, name in enumerate(columns.names or ())}
-    if not by_name:
-        _check_layout(step, columns)
-    elif len(position_of) != len(columns.sources):
-        raise _Untraceable("gets columns whose names repeat")
-    # Steps fitted apart can disagree on order, which only this step accepts, going by names.
-    if fitted_names is not None and columns.maker is not None:
-        _check_names(columns.maker.get_feature_names_out(), fitted_names)
+def find_owners(
+    transform: Transform | None, layout: Layout, table: Source, budget: Budget
+) -> Owners:
+    """Raises `Unsupported` if the steps do not behave as column-wise ones."""
+    if layout.is_source:
+        assert layout.peers is not None
+        return Owners(layout.peers)
+    assert transform is not None
+    # Encoding may make a row hundreds of times as large.
+    count = min(table.n_rows, FIRST_ROWS, max(budget.fitting(256 * table.row_bytes), 2))
+    head = transformed_table(transform, table, slice(0, count))
+    whole, width = head if count == table.n_rows else None, len(head.names)
+    if len(table.names) == 1:
+        return Owners(np.zeros(width, np.intp), whole)
+    peers = np.arange(width) if layout.peers is None else layout.peers
+    if len(peers) != width:
+        raise Unsupported("its steps make another number of columns than they were fitted to")
 
-    parts = []
-    for label, part, _ in step.transformers_:
-        # Every kind of selector, callables included, was resolved to these when fitting.
-        positions = step._transformer_to_input_indices[label]
-        if part == "drop" or not len(positions):
-            continue
-        names = None if fitted_names is None else list(fitted_names[positions])
-        if by_name and names is not None:
-            if any(name not in position_of for name in names):
-                raise _Untraceable("selects columns that are missing")
-            positions = [position_of[name] for name in names]
-        selected = Columns(columns.sources[positions], names)
-        parts.append(trace(part, selected, step_path(path, label)).sources)
-    return _joined(parts)
+    witnesses = _Witnesses(head, peers)
+    row_bytes = 4 * (table.row_bytes + 2 * head.row_bytes) + 16 * len(table.names)
+    piece = budget.fitting(row_bytes)
+    for rows in blocks(table.n_rows, piece) if whole is None else ():
+        if not len(witnesses.unclear()):
+            break
+        made = transformed_table(transform, table, rows)
+        witnesses.look(made, rows.start)
+        whole = made if piece >= table.n_rows else None
 
-
-def _joined(parts: list[HostArray]) -> HostArray:
-    return np.concatenate([np.empty(0, np.intp), *parts])
-
-
-def _only_source(sources: HostArray) -> int:
-    source = int(sources.max(initial=CONSTANT))
-    if ((sources != source) & (sources != CONSTANT)).any():
-        raise _Untraceable("mixes columns")
-    return source
+    outputs, sources = witnesses.best_among_peers(), np.full(peers.max() + 1, CONSTANT)
+    if len(outputs):
+        sources[peers[outputs]] = _follow(transform, table, witnesses, outputs, piece)
+    return Owners(sources[peers], whole)
 
 
-def _check_layout(step: Any, columns: Columns) -> None:
-    if getattr(step, "n_features_in_", len(columns.sources)) != len(columns.sources):
-        raise _Untraceable("was fitted on another number of columns")
-    if columns.names is not None and hasattr(step, "feature_names_in_"):
-        _check_names(columns.names, step.feature_names_in_)
+def transformed_table(transform: Transform, table: Source, rows: slice) -> Table:
+    made = transform(table.view(rows))
+    try:
+        return as_table(made)
+    except (TypeError, ValueError) as error:
+        raise Unsupported("its steps make no table of rows and named columns") from error
 
 
-def _check_names(given: Sequence[Hashable], fitted: HostArray) -> None:
-    if list(given) != list(fitted):
-        raise _Untraceable("was fitted on other columns")
+class _Witnesses:
+    """For each output, the row that differs most from the first, of those looked at."""
+
+    def __init__(self, head: Table, peers: HostArray) -> None:
+        self._peers, self._first = peers, _numbers(head.take(slice(0, 1)), np.arange(len(peers)))
+        first = self._first.toarray()[0] if is_sparse(self._first) else self._first[0]
+        self._clear = CLEAR * np.maximum(abs(first), 1)
+        self.rows, self.differences = np.zeros(len(peers), np.intp), np.zeros(len(peers))
+        self.look(head, 0)
+
+    def unclear(self) -> HostArray:
+        clear_peers = self._peers[self.differences > self._clear]
+        return np.flatnonzero(~np.isin(self._peers, clear_peers))
+
+    def look(self, made: Table, first_row: int) -> None:
+        outputs = self.unclear()
+        found = self.differences_in(made, outputs)
+        if is_sparse(found):
+            largest, rows = np.zeros(len(outputs)), np.zeros(len(outputs), np.intp)
+            np.maximum.at(largest, found.col, found.data)
+            is_largest = found.data == largest[found.col]
+            rows[found.col[is_largest]] = found.row[is_largest]
+        else:
+            largest, rows = found.max(axis=0), found.argmax(axis=0)
+        better = largest > self.differences[outputs]
+        self.differences[outputs[better]] = largest[better]
+        self.rows[outputs[better]] = first_row + rows[better]
+
+    def differences_in(self, made: Table, outputs: HostArray) -> Any:
+        """(rows, these outputs), as an array or in COO format."""
+        values, first = _numbers(made, outputs), self._first[:, outputs]
+        if is_sparse(values):
+            return abs(values - first[np.zeros(made.n_rows, np.intp)]).tocoo()
+        return np.abs(np.subtract(values, first, out=values), out=values)
+
+    def best_among_peers(self) -> HostArray:
+        order = np.argsort(-self.differences / self._clear, kind="stable")
+        best = order[np.unique(self._peers[order], return_index=True)[1]]
+        return np.asarray(best[self.differences[best] > 0])
 
 
-def _check_weights(step: Any) -> None:
-    # A sparse matrix times an array is a matrix product.
-    if any(np.ndim(weight) for weight in (step.transformer_weights or {}).values()):
-        raise _Untraceable("has a weight that is not a number")
+def _follow(
+    transform: Transform, table: Source, witnesses: _Witnesses, outputs: HostArray, piece: int
+) -> HostArray:
+    """The columns with whose values these outputs' witnesses move."""
+    listed, columns = np.unique(witnesses.rows[outputs]), np.arange(len(table.names))
+    has_one_digit = len(columns) <= max(LONGEST_MOVE, len(listed))
+    radix = len(columns) if has_one_digit else math.isqrt(len(columns)) + 1
+    # One copy of the list stays as it is, and one is moved by each digit. Row 0 fills the gaps.
+    moves = np.stack([0 * columns, columns % radix, columns // radix][: 3 - has_one_digit])
+    padded, length = np.pad(listed, radix), len(listed) + radix
+    first_change = np.full((len(moves), len(outputs)), length)
+    n_changes = np.zeros_like(first_change)
+    for part in blocks(len(moves) * length, piece):
+        copy, place = np.divmod(np.arange(part.start, part.stop), length)
+        mixed = table.mixed(0 * place, columns, padded[radix + place[:, None] - moves[copy]])
+        try:
+            made = transformed_table(transform, mixed, slice(0, mixed.n_rows))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise Unsupported(f"its steps fail on mixed rows ({describe(error)})") from error
+        found, least = witnesses.differences_in(made, outputs), witnesses.differences[outputs]
+        if is_sparse(found):
+            changed = found.data > MOST_OF * least[found.col]
+            rows, which = found.row[changed], found.col[changed]
+        else:
+            rows, which = np.nonzero(found > MOST_OF * least)
+        np.minimum.at(first_change, (copy[rows], which), place[rows])
+        np.add.at(n_changes, (copy[rows], which), 1)
+    digits = first_change[1:] - first_change[0]
+    sources = radix ** np.arange(len(digits)) @ digits
+    is_moved_whole = n_changes.all() and (n_changes == n_changes[0]).all()
+    if not is_moved_whole or digits.min() < 0 or sources.max() >= len(columns):
+        raise Unsupported("an output of its steps does not follow one column alone")
+    return np.asarray(sources)
 
 
-def _check_elementwise(step: Any) -> None:
-    if step.kw_args or not (step.func is None or is_elementwise(step.func)):
-        raise _Untraceable("has a function that is not known to work value by value")
+def _numbers(made: Table, outputs: HostArray) -> Any:
+    """A private float64 matrix of finite numbers, which differ where the values do."""
+    rows = made.view(slice(0, made.n_rows))
+    if is_sparse(rows):
+        matrix = rows[:, outputs].astype(np.float64)
+        matrix.data = np.where(matrix.data == 0, _STORED_ZERO, _finite(matrix.data))
+        return matrix
+    if isinstance(rows, np.ndarray) and rows.ndim != 2:
+        raise Unsupported("its steps make an array that has not two dimensions")
+    if isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf":
+        return _finite(rows[:, outputs].astype(np.float64, copy=False))
+    if is_instance(rows, "pandas", "DataFrame") and all(t.kind in "biuf" for t in set(rows.dtypes)):
+        return _finite(rows.iloc[:, outputs].to_numpy(np.float64, copy=True, na_value=np.nan))
+    return _finite(np.array([_as_floats(made.column(at)) for at in outputs.tolist()]).T)
 
 
-def _imputed(step: Any, inputs: HostArray) -> HostArray:
-    observed = step.statistics_ == step.statistics_  # NaN marks a column that was empty.
-    kept = inputs if step.keep_empty_features else inputs[observed]
-    return _joined([kept, step.indicator_.features_]) if step.add_indicator else kept
+def _as_floats(values: HostArray) -> HostArray:
+    """A value gets the same number whatever dtype the rows that come with it give its column."""
+    if values.dtype.kind in "biufMm":
+        return values.astype(np.float64)
+    import pandas
+
+    try:
+        codes, cells = pandas.factorize(values)
+    except TypeError as error:
+        raise Unsupported("its steps make objects that are neither numbers nor labels") from error
+    numbers = [cell if isinstance(cell, Real) else hash(cell) % 2**52 for cell in cells]
+    return np.array([*numbers, np.nan], np.float64)[codes]
 
 
-def _binned(step: Any, inputs: HostArray) -> HostArray:
-    return inputs if step.encode == "ordinal" else inputs.repeat(step.n_bins_)
-
-
-_ONE_TO_ONE = (
-    "Binarizer",
-    "MaxAbsScaler",
-    "MinMaxScaler",
-    "OrdinalEncoder",
-    "PowerTransformer",
-    "QuantileTransformer",
-    "RobustScaler",
-    "StandardScaler",
-)
-_SELECTORS = (
-    "GenericUnivariateSelect",
-    "RFE",
-    "RFECV",
-    "SelectFdr",
-    "SelectFpr",
-    "SelectFromModel",
-    "SelectFwe",
-    "SelectKBest",
-    "SelectPercentile",
-    "SequentialFeatureSelector",
-    "VarianceThreshold",
-)
-
-_COLUMNWISE: dict[str, Callable[[Any, HostArray], HostArray]] = {
-    **dict.fromkeys(_ONE_TO_ONE, lambda step, inputs: inputs),
-    **dict.fromkeys(_SELECTORS, lambda step, inputs: inputs[step.get_support()]),
-    "KBinsDiscretizer": _binned,
-    "MissingIndicator": lambda step, inputs: inputs[step.features_],
-    "OneHotEncoder": lambda step, inputs: inputs.repeat(step._n_features_outs),
-    "SimpleImputer": _imputed,
-    "SplineTransformer": lambda step, inputs: inputs.repeat(step.n_features_out_ // len(inputs)),
-    "TargetEncoder": lambda step, inputs: inputs.repeat(len(step.encodings_) // len(inputs)),
-}
-"""For each output column of a step, the input column that it is made from."""
-
-_ROWWISE_WIDTHS: dict[str, Callable[[Any], int]] = {
-    "CountVectorizer": lambda step: len(step.vocabulary_),
-    "GaussianRandomProjection": lambda step: step.n_components_,
-    "HashingVectorizer": lambda step: step.n_features,
-    "Normalizer": lambda step: step.n_features_in_,
-    "PCA": lambda step: len(step.components_),
-    "PolynomialFeatures": lambda step: step.n_output_features_,
-    "RBFSampler": lambda step: len(step.random_offset_),
-    "SparseRandomProjection": lambda step: step.n_components_,
-    "TfidfTransformer": lambda step: step.n_features_in_,
-    "TfidfVectorizer": lambda step: len(step.vocabulary_),
-    "TruncatedSVD": lambda step: len(step.components_),
-}
-"""Steps that mix their inputs, but row by row and without randomness. NMF is not one: it iterates
-until all rows together have converged."""
+def _finite(values: HostArray) -> HostArray:
+    if np.isfinite(values).all():
+        return values
+    return np.nan_to_num(values, copy=False, nan=_MISSING, posinf=_INFINITE, neginf=-_INFINITE)

@@ -27,9 +27,10 @@ from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.data.conversion import Names
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models.forms import Forest, Form, Linear
+from gpu_pfi.models.pipelines.known import steps_of
 from gpu_pfi.models.readers.base import Reader
 from gpu_pfi.models.readers.encoding import Encoding
-from gpu_pfi.models.recognition import exact_name, named_steps
+from gpu_pfi.models.recognition import exact_name
 
 _FAMILIES = (
     "catboost",
@@ -104,7 +105,7 @@ def _mixes_kinds_of_split(forest: Forest) -> bool:
 
 def _last_step_names(model: Any, names: Sequence[Hashable]) -> Names:
     """The names of the columns that a model's last step should get, if X has these."""
-    for _, step in reversed(named_steps(model)[:-1]):
+    for _, step in reversed(steps_of(model)[:-1]):
         if hasattr(step, "get_feature_names_out"):
             return list(step.get_feature_names_out())
     return None if isinstance(names, range) else names
