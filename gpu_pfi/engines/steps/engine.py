@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -144,7 +144,8 @@ class MixingEngine(Engine):
     def _predict(
         self, variants: Variants, sources: HostArray, rows: slice, donors: Array
     ) -> Predictions:
-        assert rows == slice(0, self.job.table.n_rows) and donors.shape[1] == rows.stop
+        if rows != slice(0, self.job.table.n_rows):  # A wrapper's check may take a few rows.
+            return self._whole.predictor(variants, sources, False)(rows, donors)
         made = {}
         for output, values in self._baseline.items():
             shape = len(variants), *values.shape[1:]
@@ -249,6 +250,10 @@ class MixingEngine(Engine):
         """Call the pipeline itself, for outputs that later steps might read in another way."""
         if not changes:
             return
-        job = replace(self.job, engine="stacked", budget=Budget(self._last_step_bytes))
         shuffles = [Shuffle(c.variant, variants.feature[c.variant], c.donors) for c in changes]
-        predict_shuffles(self._build(self._parsed, job), shuffles, made)
+        predict_shuffles(self._whole, shuffles, made)
+
+    @cached_property
+    def _whole(self) -> Engine:
+        job = replace(self.job, engine="stacked", budget=Budget(self._last_step_bytes))
+        return self._build(self._parsed, job)

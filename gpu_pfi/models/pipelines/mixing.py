@@ -3,7 +3,6 @@
 import copy
 from collections import UserList
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,11 +113,20 @@ def _with_outputs(step: Step, made: dict[str, Any]) -> Step:
     holder = copy.copy(step.fitted)
     holder.n_jobs = None
     holder.transformers_ = [
-        (label, _giving(made[label]) if label in made else part, selection)
+        (label, _Giving(part, made[label]) if label in made else part, selection)
         for label, part, selection in step.fitted.transformers_
     ]
     return Step(step.path, holder)
 
 
-def _giving(output: Any) -> SimpleNamespace:
-    return SimpleNamespace(transform=lambda rows: output)
+class _Giving:
+    """Stands for a branch, whose other methods name the columns."""
+
+    def __init__(self, branch: Any, output: Any) -> None:
+        self._branch, self._output = branch, output
+
+    def transform(self, rows: Any) -> Any:
+        return self._output
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._branch, name)
