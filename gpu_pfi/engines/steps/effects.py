@@ -17,7 +17,13 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.data import Swap, as_table
-from gpu_pfi.engines.steps.outputs import columns_of, same_column, same_layout, tolerance_of
+from gpu_pfi.engines.steps.outputs import (
+    columns_of,
+    copied_columns,
+    same_column,
+    same_layout,
+    tolerance_of,
+)
 from gpu_pfi.errors import Unsupported, is_out_of_memory
 from gpu_pfi.models.pipelines import private_copy
 from gpu_pfi.models.pipelines.mixing import Mixer
@@ -29,12 +35,11 @@ Moves: TypeAlias = dict[int, HostArray]
 class Effect(NamedTuple):
     """What one variant does to a step's output."""
 
-    changed: HostArray | None
-    """The outputs that differ from the baseline's. None if the columns, their dtypes or the index
-    do."""
+    changed: HostArray
+    """The outputs that differ from the baseline's."""
 
-    made: Any = None
-    """The whole output, unless the changed outputs are the baseline's, taken from the donors."""
+    made: list[Any] | None = None
+    """Their values, unless those are the baseline's, taken from the donors."""
 
 
 class Effects:
@@ -63,8 +68,8 @@ class Effects:
         ]
         return len(set(changed[0] or ()) & set(changed[1] or ()))
 
-    def alone(self, feature: int, donors: HostArray) -> Effect:
-        """From a run of the very variant."""
+    def alone(self, feature: int, donors: HostArray) -> Effect | None:
+        """From a run of the very variant. None if it changes the columns, a dtype or the index."""
         if not len(self.groups[feature]):
             return Effect(np.empty(0, np.intp))
         made = self._run(self._swaps({feature: donors}))
@@ -72,7 +77,9 @@ class Effects:
         if changed is not None and all(self._is_moved(at, columns[at], donors) for at in changed):
             return Effect(np.array(changed, np.intp))
         self.mixing.add(feature)
-        return Effect(None) if changed is None else Effect(np.array(changed), private_copy(made))
+        if changed is None:
+            return None
+        return Effect(np.array(changed), copied_columns(made, columns, changed))
 
     def together(self, moves: Moves, seed: int) -> dict[int, Effect]:
         """The effects of those features that are seen only to shuffle outputs, in shared runs."""

@@ -19,7 +19,7 @@ from gpu_pfi.data import Table
 from gpu_pfi.engines.base import Build, Engine, Job, Predict, Predictions, Tile
 from gpu_pfi.engines.check import predict_alike
 from gpu_pfi.engines.steps.effects import Effect, Effects
-from gpu_pfi.engines.steps.giving import Change, SideBySide
+from gpu_pfi.engines.steps.giving import Change, GivingRows, SideBySide
 from gpu_pfi.engines.steps.last_step import Shuffle, job_on, predict_shuffles
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models import Model
@@ -32,8 +32,8 @@ from gpu_pfi.shuffles.donors import BASELINE, Donors, Variants
 FEW_COLUMNS = 5
 """So few each get a run of their own anyway, however many outputs they share."""
 
-COPIES = 5
-"""Of a block of giving rows: as made, joined, mixed with its donors, and copied by a step."""
+COPIES = 4
+"""Of a block of giving rows: its new values, itself, and two while a step works on it."""
 
 LEAST_BYTES, AMPLE_BYTES = 1 << 23, 1 << 29
 """For the last step's engine, and for giving rows. More would save little, since each further
@@ -100,7 +100,7 @@ class MixingEngine(Engine):
             raise Unsupported(f"{reason}, and its rows do not fit in memory_limit")
         more = min(budget.spare // 4, AMPLE_BYTES)
         budget.try_reserve(2 * more)
-        self._changes_at_once, self._last_step_bytes = 1 + more // block, LEAST_BYTES + more
+        self._most_blocks, self._last_step_bytes = 1 + more // block, LEAST_BYTES + more
 
     def _finish(self, made: SideBySide, layout: Layout, budget: Budget) -> tuple[Owners, Table]:
         """What the last step is given for these rows, and the owners of its columns."""
@@ -182,44 +182,49 @@ class MixingEngine(Engine):
     def _change(
         self, variants: Variants, at: int, donors: HostArray, known: list[dict[int, Effect]]
     ) -> Change:
-        feature, pairs = int(variants.feature[at]), zip(self._effects, known, strict=True)
-        effects = [found.get(feature) or each.alone(feature, donors) for each, found in pairs]
+        """It has no effects if the pipeline itself must predict it."""
+        feature, effects = int(variants.feature[at]), []
+        for each, found in zip(self._effects, known, strict=True):
+            if (effect := found.get(feature) or each.alone(feature, donors)) is None:
+                return Change(at, donors, [])
+            effects.append(effect)
         own = [Effect(self.job.groups[feature])] * self._stages.reads_input
         return Change(at, donors, effects + own)
 
     def _predict_changes(
         self, variants: Variants, changes: Iterable[Change], made: Predictions
     ) -> None:
-        shuffling, reshaping, waiting = [], [], []
-        for change in changes:
-            if any(effect.changed is None for effect in change.effects):
-                reshaping.append(change.without_outputs())
-            elif any(effect.made is not None for effect in change.effects):
-                waiting.append(change)
-            else:
-                shuffling.append(change)
-            if len(waiting) == self._changes_at_once:
-                self._predict_remade(variants, waiting, made)
-        self._predict_remade(variants, waiting, made)
-        self._predict_last(self._finished, self._owners, variants, shuffling, made)
-        self._predict_whole(variants, reshaping, made)
+        shuffling: list[Change] = []
+        whole: list[Shuffle] = []
+        giving, given = GivingRows(self._own), []
 
-    def _predict_remade(self, variants: Variants, waiting: list[Change], made: Predictions) -> None:
-        """Predict these changes from giving rows, and empty the list."""
-        if not waiting:
-            return
-        extended, numbers = self._own.with_giving_rows(waiting)
-        changes = [change.without_outputs() for change in waiting]
-        waiting.clear()
-        try:
-            owners, finished = self._finish(extended, self._layout, Budget(self._last_step_bytes))
-        except Unsupported:
-            self._predict_whole(variants, changes, made)
-            return
-        giving = list(np.arange(extended.n_rows).reshape(-1, self._own.n_rows))
-        del extended
-        changes = [c._replace(donors=giving[at]) for c, at in zip(changes, numbers, strict=True)]
-        self._predict_last(finished, owners, variants, changes, made)
+        def predict_giving() -> None:
+            extended, remade = giving.take()
+            try:
+                owners, table = self._finish(extended, self._layout, Budget(self._last_step_bytes))
+            except Unsupported:
+                whole.extend(given)
+            else:
+                del extended
+                self._predict_last(table, owners, variants, remade, made)
+            given.clear()
+
+        for change in changes:
+            raw = Shuffle(change.variant, variants.feature[change.variant], change.donors)
+            if not change.effects:
+                whole.append(raw)
+            elif all(effect.made is None for effect in change.effects):
+                shuffling.append(change)
+            else:
+                giving.add(change)
+                given.append(raw)
+            if len(giving.blocks) == self._most_blocks:
+                predict_giving()
+        if given:
+            predict_giving()
+        self._predict_last(self._finished, self._owners, variants, shuffling, made)
+        if whole:
+            predict_shuffles(self._whole, whole, made)
 
     def _predict_last(
         self, table: Table, owners: Owners, variants: Variants, changes: list[Change],
@@ -246,14 +251,8 @@ class MixingEngine(Engine):
             used = set(engine.used.tolist())
             predict_shuffles(engine, [each for each in shuffles if each.feature in used], made)
 
-    def _predict_whole(self, variants: Variants, changes: list[Change], made: Predictions) -> None:
-        """Call the pipeline itself, for outputs that later steps might read in another way."""
-        if not changes:
-            return
-        shuffles = [Shuffle(c.variant, variants.feature[c.variant], c.donors) for c in changes]
-        predict_shuffles(self._whole, shuffles, made)
-
     @cached_property
     def _whole(self) -> Engine:
+        """It calls the pipeline itself, for outputs that later steps might read in another way."""
         job = replace(self.job, engine="stacked", budget=Budget(self._last_step_bytes))
         return self._build(self._parsed, job)

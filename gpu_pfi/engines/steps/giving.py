@@ -9,7 +9,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.data import Rows, Table, as_table
 from gpu_pfi.engines.steps.effects import Effect
-from gpu_pfi.engines.steps.outputs import joined
+from gpu_pfi.engines.steps.outputs import Patch, patched
 
 
 class Change(NamedTuple):
@@ -18,9 +18,6 @@ class Change(NamedTuple):
     variant: int
     donors: HostArray
     effects: list[Effect]
-
-    def without_outputs(self) -> "Change":
-        return self._replace(effects=[Effect(effect.changed) for effect in self.effects])
 
 
 class SideBySide:
@@ -44,43 +41,55 @@ class SideBySide:
 
     def changed_by(self, change: Change) -> HostArray:
         pairs = zip(self._starts, change.effects, strict=False)
-        return np.concatenate([start + e.changed for start, e in pairs if e.changed is not None])
+        return np.concatenate([start + effect.changed for start, effect in pairs])
 
-    def with_giving_rows(self, changes: Sequence[Change]) -> tuple["SideBySide", list[int]]:
-        """These rows, then blocks of as many with the changed columns; and each change's block.
 
-        Changes of different columns share a block, since later steps cost as much for one as for
-        all.
-        """
-        taken: list[set[int]] = []
-        numbers = []
-        for change in changes:
-            columns = set(self.changed_by(change).tolist())
-            number = next((at for at, used in enumerate(taken) if not used & columns), len(taken))
-            taken += [set()] * (number == len(taken))
-            taken[number] |= columns
-            numbers.append(1 + number)
-        parts = [
-            _extended(table, [change.effects[at] for change in changes], changes, numbers)
-            for at, table in enumerate(self.tables)
+class GivingRows:
+    """Blocks, each as long as the table, that hold the columns which some variants change.
+
+    Changes of different columns share a block, since later steps cost as much for one as for all.
+    """
+
+    def __init__(self, own: SideBySide) -> None:
+        self._own = own
+        self.blocks: list[set[int]] = []
+        """The columns that are taken in each."""
+        self._placed: list[tuple[Change, slice]] = []
+
+    def add(self, change: Change) -> None:
+        columns, n_rows = set(self._own.changed_by(change).tolist()), self._own.n_rows
+        if all(taken & columns for taken in self.blocks):
+            self.blocks.append(set())
+        block = next(at for at, taken in enumerate(self.blocks) if not taken & columns)
+        self.blocks[block] |= columns
+        self._placed.append((change, slice((1 + block) * n_rows, (2 + block) * n_rows)))
+
+    def take(self) -> tuple[SideBySide, list[Change]]:
+        """The own rows and then the blocks, which are emptied; and the changes, with their blocks
+        as their donors."""
+        made = SideBySide([self._extended(at) for at in range(len(self._own.tables))])
+        donors = {rows.start: np.arange(rows.start, rows.stop) for _, rows in self._placed}
+        changes = [
+            Change(variant, donors[rows.start], [Effect(effect.changed) for effect in effects])
+            for (variant, _, effects), rows in self._placed
         ]
-        return SideBySide(parts), numbers
+        self.blocks, self._placed = [], []
+        return made, changes
 
-
-def _extended(
-    table: Table, effects: list[Effect], changes: Sequence[Change], numbers: list[int]
-) -> Table:
-    own, made = np.arange(table.n_rows), [table.view(slice(0, table.n_rows))]
-    columns = np.unique(np.concatenate([effect.changed for effect in effects]))  # type: ignore[misc]
-    donors = np.empty((len(columns), 1 + max(numbers), len(own)), np.intp)
-    donors[...] = own
-    for effect, change, number in zip(effects, changes, numbers, strict=True):
-        places = np.searchsorted(columns, effect.changed)  # type: ignore[arg-type]
-        if effect.made is None:
-            donors[places, number] = change.donors
-        else:
-            donors[places, number] += len(made) * len(own)
-            made.append(effect.made)
-    rows = np.tile(own, donors.shape[1])
-    whole = as_table(joined(made)) if made[1:] else table
-    return whole.mixed(rows, columns, donors.reshape(len(columns), len(rows)).T)
+    def _extended(self, number: int) -> Table:
+        table = self._own.tables[number]
+        rows = np.tile(np.arange(table.n_rows), 1 + len(self.blocks))
+        moved: dict[int, HostArray] = {}
+        patches: list[Patch] = []
+        for change, block in self._placed:
+            effect = change.effects[number]
+            for at, column in enumerate(effect.changed.tolist()):
+                if effect.made is not None:
+                    patches.append(Patch(block, column, effect.made[at]))
+                    continue
+                if column not in moved:
+                    moved[column] = rows.copy()
+                moved[column][block] = change.donors
+        donors = np.array(list(moved.values()), np.intp).reshape(len(moved), len(rows)).T
+        mixed = table.mixed(rows, np.array(list(moved), np.intp), donors)
+        return as_table(patched(mixed.view(slice(0, len(rows))), patches)) if patches else mixed

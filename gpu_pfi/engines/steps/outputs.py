@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,12 +96,39 @@ def same_column(first: Any, second: Any, tolerance: float) -> bool:
     return bool((excused | ~differs).all())
 
 
-def joined(parts: Sequence[Any]) -> Any:
-    """Containers of one layout, end to end."""
-    if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
-    if is_instance(parts[0], "pandas", "DataFrame", "Series"):
-        return sys.modules["pandas"].concat(parts, ignore_index=True)
-    import narwhals.stable.v2 as narwhals
+def copied_columns(made: Any, columns: list[Any], positions: list[int]) -> list[Any]:
+    """As a `Patch` takes them. `columns` are those of `columns_of`."""
+    if frame_library(made) in ("polars", "pyarrow"):  # Their own series keep the dtype, and last.
+        series = frame_series(made)
+        return [series[at] for at in positions]
+    return [columns[at].copy() for at in positions]
 
-    return narwhals.concat([narwhals.from_native(part) for part in parts]).to_native()
+
+class Patch(NamedTuple):
+    rows: slice
+    column: int
+    values: Any
+
+
+def patched(made: Any, patches: Sequence[Patch]) -> Any:
+    """A private container with these values in it. It may be the same one."""
+    if isinstance(made, np.ndarray):
+        for rows, column, values in patches:
+            made[rows, column] = values
+        return made
+    if not is_instance(made, "pandas", "DataFrame", "Series"):
+        import narwhals.stable.v2 as narwhals
+
+        frame = narwhals.from_native(made, eager_only=True)
+        for rows, column, values in patches:
+            new = narwhals.from_native(values, series_only=True)
+            frame = frame.with_columns(frame[:, column].scatter(np.arange(len(frame))[rows], new))
+        return frame.to_native()
+    frame = made.to_frame(made.name) if made.ndim == 1 else made
+    arrays = {at: _pandas_array(frame.iloc[:, at]).copy() for at in {p.column for p in patches}}
+    for rows, column, values in patches:
+        arrays[column][rows] = values
+    for at, array in arrays.items():
+        # Without its dtype, a column of objects would be inferred to be text or dates.
+        frame.isetitem(at, sys.modules["pandas"].Series(array, frame.index, array.dtype))
+    return frame.iloc[:, 0] if made.ndim == 1 else frame

@@ -7,6 +7,7 @@ from sklearn import inspection
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
@@ -18,7 +19,7 @@ from sklearn.preprocessing import (
 from sklearn.tree import DecisionTreeRegressor
 
 import gpu_pfi
-from gpu_pfi.engines.steps import engine
+from gpu_pfi.engines.stacked.engine import StackedEngine
 from gpu_pfi.integrations import sklearn as drop_in
 from tests.support.memory import peak_bytes
 from tests.support.paths import calls_of, taking
@@ -137,9 +138,9 @@ def test_categories_that_change_with_the_data_go_to_the_pipeline_itself(device):
     last = HistGradientBoostingRegressor(max_iter=3, min_samples_leaf=3)
     y = X.a + 3 * (X.kind == 1)
     model = make_pipeline(FunctionTransformer(by_first_row), last).fit(X, y)
-    with calls_of(engine.MixingEngine, "_predict_whole") as calls:
+    with calls_of(StackedEngine, "predictor") as calls:
         assert_equals_loop(model, X, y, "forest", device=device)
-    assert any(changes for _, _, changes, _ in calls)
+    assert [set(variants.feature) for _, variants, *_ in calls] == [{6}]
 
 
 def test_columns_that_appear_with_the_data_go_to_the_pipeline_itself(device):
@@ -203,6 +204,15 @@ def test_a_branch_whose_rows_are_aligned_by_label_is_left_in_the_pipeline():
     result = gpu_pfi.permutation_importance(model, X, y, features=list("abc"), **RUN)
     expected = loop(lambda X: score("mse", y, model.predict(X)), X, [[0], [1], [2]], 2)
     assert_matches(result, expected, 1e-9)
+
+
+def test_a_branch_that_cleans_text(device):
+    X = with_text(frame_of(3)).fillna("z")
+    cleaner = FunctionTransformer(lambda text: text.str.lower() + " " + text.shift(fill_value="a"))
+    words = make_pipeline(cleaner, CountVectorizer(token_pattern=r"\w"))
+    y = X.a + (X.kind == "y")
+    model = make_pipeline(make_column_transformer((words, "kind"), ("passthrough", [0])), Ridge())
+    assert_equals_loop(model.fit(X, y), X, y, "linear", device=device)
 
 
 def test_polars_frames():
