@@ -188,7 +188,7 @@ def test_a_pipelines_columns_given_to_the_wrong_owners(last, monkeypatch):
     monkeypatch.setattr(ownership, "_follow", misread)
     if last is not SVR:
         return assert_caught(model, X, y)
-    result = gpu_pfi.permutation_importance(model, X, y, metric="mse", **RUN)
+    result = gpu_pfi.permutation_importance(model, X, y, metric="mse", engine="stacked", **RUN)
     expected = loop(lambda X: model_score(model, X, y, "mse"), X, n_repeats=2)
     return assert_matches(result, expected, 1e-9)
 

@@ -80,6 +80,7 @@ def test_categories_and_missing_values_equal_brute_force(name, engine, device):
 )
 def test_a_pipeline_equals_brute_force(name, device):
     model, X, y, engine = pipeline_cases.CASES[name](0)
+    engine = "stacked" if name == "mixing_in_a_branch" else engine  # It needs whole shuffles.
     metrics = ["brier"] if hasattr(model, "classes_") else ["mse", "mae"]
     check_exact(
         model, X[-20:], y[-20:], [[0], [3], [4], [6], [0, 4]], metrics, True, engine, device

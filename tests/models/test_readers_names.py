@@ -89,7 +89,7 @@ def test_catboost_behind_a_step_that_keeps_the_frame(model):
 def test_a_step_that_names_its_columns_but_gives_an_array_is_not_believed(model):
     X, y = flags(1)
     X = X[["age", "staff", "news", "fraud", "flat"]]
-    assert_equals_loop(make_pipeline(MaxAbsScaler().fit(X), model), X, y, engine="stacked")
+    assert_equals_loop(make_pipeline(MaxAbsScaler().fit(X), model), X, y)
 
 
 @pytest.mark.parametrize("seed", range(1, 4))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,30 @@ from gpu_pfi.engines.covering import UNMIXED, Examples
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.linear.fused import AdditiveClosedForm, sum_squared_errors
 from gpu_pfi.engines.margins import Fill, MarginEngine
-from gpu_pfi.engines.steps.workers import has_all_rows
+from gpu_pfi.engines.steps.workers import Seen, has_all_rows
 from gpu_pfi.errors import Unsupported, reading_model
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Linear
 from gpu_pfi.models.parsed import ParsedModel
-from gpu_pfi.models.pipelines.ownership import CONSTANT
 from gpu_pfi.shuffles.donors import BASELINE, Donors, SharedDonors, Variants
 from gpu_pfi_kernels.linear import ROWS, Terms, shift_margins
+
+
+@dataclass(frozen=True, eq=False)
+class Agreed:
+    """What the engines of all workers take from the first, which had a sample of the rows."""
+
+    rounder: float
+    """As `Terms` has it."""
+
+    seen: Seen | None
 
 
 class LinearEngine(MarginEngine):
     name = "linear"
     good_rows = ROWS
     is_additive = True
-    rounding: float
+    rounding: Agreed
 
     def __init__(self, job: Job, parsed: ParsedModel) -> None:
         form = parsed.form
@@ -40,12 +49,15 @@ class LinearEngine(MarginEngine):
         """Each feature's columns in the encoded rows, less those of weight 0."""
         self.used = np.flatnonzero([len(columns) for columns in self.columns])
         self._weights = form.weights
-        self._constant = np.flatnonzero(matters & (self.sources == CONSTANT))
+        self._seen = None
+        if self._transform and self.owners_were_run and not has_all_rows(job):
+            first = self._transform(job.table.view(slice(0, 1)))
+            self._seen = Seen(self.sources, form.encode(first, np.arange(len(form.weights)))[0])
         self._read_rows(form)
 
         # Ties matter only to classes. The choice is made even if given, as it may refuse the rows.
         chosen = 0.0 if job.outputs == {"value"} else self._choose_rounder()
-        self.rounding = chosen if job.rounding is None else job.rounding
+        self.rounding = Agreed(chosen, self._seen) if job.rounding is None else job.rounding
         self._starts = np.cumsum([0, *map(len, self.columns)])
         put, columns = self.device.put, np.concatenate(self.columns)
         self.terms = Terms(put(self._weights.T), put(form.base), put(columns, np.int32), None, 0)
@@ -162,24 +174,20 @@ class LinearEngine(MarginEngine):
     def closed_form(self) -> ClosedForm | None:
         if self.head.link is not links.identity:
             return None
-        if self._has_terms_without_owner():
-            if self.job.rounding is None:
-                return None
-            # The workers have already agreed on the closed form.
-            raise Unsupported(
-                "one worker's rows do not show which columns its steps' outputs follow"
-            )
         # The margins, and a feature's contributions, errors and losses, with their sorting.
         self.job.budget.require(8 * (7 * self.n_outputs + 12) * self.job.table.n_rows)
-        return AdditiveClosedForm(self.contribution)
+        return AdditiveClosedForm(self._shared_contribution if self._seen else self.contribution)
 
-    def _has_terms_without_owner(self) -> bool:
-        """Whether a term that is constant here could be in a contribution on another worker."""
-        if not len(self._constant) or has_all_rows(self.job):
-            return False
-        row = self._transform(self.job.table.view(slice(0, 1)))  # type: ignore[misc]
-        values = self._form.encode(row, self._constant)
-        return bool(values.any())
+    def _shared_contribution(self, feature: int | None) -> Array:
+        """As `contribution`, but counted from the same zero on every worker."""
+        assert self._seen
+        if feature is None:
+            return self.contribution(None)
+        if not self.rounding.seen:
+            raise Unsupported("its workers have no sample of the rows in common")
+        weights, columns = self._form.weights, self.job.groups[feature]  # type: ignore[attr-defined]
+        missed = self._seen.missed_terms(self.rounding.seen, weights, columns)
+        return self.contribution(feature) + self.device.put(missed[:, None])
 
     def nanoseconds(self, n_predictions: int) -> float:
         return 2 * n_predictions * self.n_outputs
@@ -192,7 +200,7 @@ class LinearEngine(MarginEngine):
         start, end = starts[variants.feature] * real, starts[variants.feature + 1] * real
         entries = np.stack([np.arange(len(variants)), start, end, sources], axis=1)
         table = self.device.put(entries[np.argsort(sources, kind="stable")], np.int32)
-        terms = self.terms._replace(variants=table, rounder=self.rounding)
+        terms = self.terms._replace(variants=table, rounder=self.rounding.rounder)
 
         def fill(values: Array, first_row: int, donors: Array, margins: Array) -> None:
             n_blocks = math.ceil(margins.shape[2] / ROWS)

@@ -163,7 +163,8 @@ class SparseLinearEngine(LinearEngine):
 
     def _terms(self, rows: Any, output: int) -> Any:
         """Each entry times its weight, rounded as `Terms.rounder` says."""
-        products = (rows.data * self._weights[rows.indices, output] + self.rounding) - self.rounding
+        rounder = self.rounding.rounder
+        products = (rows.data * self._weights[rows.indices, output] + rounder) - rounder
         return type(rows)((products, rows.indices, rows.indptr), rows.shape)
 
     def contribution(self, feature: int | None) -> Array:

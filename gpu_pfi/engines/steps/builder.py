@@ -50,8 +50,10 @@ def _after_columnwise_steps(build: Build, model: Model, split: Split, job: Job) 
     data = replace(job.data, table=transformed, groups=Owners(sources).outputs_of(job.groups))
     part = replace(job, data=data, table=transformed, original=job)
     engine = build(ParsedModel(final, transformed.names), part)
-    if not split.layout.is_source:
+    if not (split.layout.is_source or has_all_rows(job)):
         run_same_features_everywhere(engine)
+        # A feature's contribution would lack the outputs that are constant in these rows.
+        engine.closed_form = lambda: None  # type: ignore[method-assign]
     return engine
 
 

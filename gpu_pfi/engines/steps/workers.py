@@ -1,10 +1,31 @@
 """What running a pipeline's steps cannot find out from only some of the rows, as on a cluster."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.engines.base import Engine, Job, Predict, distinct_codes
+from gpu_pfi.errors import Unsupported
+from gpu_pfi.models.pipelines.ownership import CONSTANT
 from gpu_pfi.shuffles.donors import BASELINE, Distinct, Variants
+
+
+class Seen(NamedTuple):
+    """What some rows show of the outputs of column-wise steps."""
+
+    sources: HostArray
+    first_row: HostArray
+
+    def missed_terms(self, sample: "Seen", weights: HostArray, columns: HostArray) -> HostArray:
+        """What to add to these columns' part of a linear model's margins, so that it counts the
+        sample's outputs of them in full, and their others from the sample's value."""
+        is_constant, was_constant = self.sources == CONSTANT, sample.sources == CONSTANT
+        if weights[is_constant & was_constant & (self.first_row != sample.first_row)].any():
+            raise Unsupported("no worker's rows show which column an output of its steps follows")
+        lacking = is_constant & np.isin(sample.sources, columns)
+        extra = was_constant & np.isin(self.sources, columns)
+        return np.asarray((self.first_row * lacking - sample.first_row * extra) @ weights)
 
 
 def has_all_rows(job: Job) -> bool:
