@@ -76,12 +76,14 @@ class MixingEngine(Engine):
         self._last = ParsedModel(last, self._finished.names)
         first = job_on(job, self._finished, [np.arange(1)], job.names[:1], self._last_step_bytes)
         engine = build(self._last, first)
-        if engine.name == "stacked" or engine.job.budget.left < LEAST_BYTES // 2:
-            raise Unsupported(reason)
-        self.name = engine.name
+        if engine.name == "stacked":
+            raise engine.refusal or Unsupported(reason)
+        if engine.job.budget.left < LEAST_BYTES // 2:
+            raise Unsupported(f"{reason}, and its last step does not fit in memory_limit")
+        self.name, self.refusal = engine.name, engine.refusal
         self._baseline: Predictions = {}
         predict_shuffles(engine, [Shuffle(0, BASELINE, np.arange(n_rows))], self._baseline)
-        self.row_bytes = engine.row_bytes
+        self.row_bytes, self.precision = engine.row_bytes, engine.precision
         if stages.reads_input and not predict_alike(
             (parsed.model, job.table), (last, self._finished), job.outputs
         ):

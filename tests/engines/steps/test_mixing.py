@@ -1,9 +1,12 @@
 """Steps that are not known, or that mix a few columns, leave the last step its engine."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn import inspection
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import HistGradientBoostingRegressor
@@ -23,7 +26,7 @@ from gpu_pfi.engines.stacked.engine import StackedEngine
 from gpu_pfi.integrations import sklearn as drop_in
 from tests.support.memory import peak_bytes
 from tests.support.paths import calls_of, taking
-from tests.support.reference import assert_matches, loop, score
+from tests.support.reference import assert_matches, loop, model_score, score
 
 N_ROWS = 90
 RUN = {"metric": "mse", "n_repeats": 2, "seed": 0}
@@ -213,6 +216,24 @@ def test_a_branch_that_cleans_text(device):
     y = X.a + (X.kind == "y")
     model = make_pipeline(make_column_transformer((words, "kind"), ("passthrough", [0])), Ridge())
     assert_equals_loop(model.fit(X, y), X, y, "linear", device=device)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_calibrator_around_the_pipeline_or_at_its_end(is_inside, is_known, device):
+    X = frame_of(4)
+    y = X.a * X.b + X.c > 12
+    step = FunctionTransformer(STEPS["ratios"])
+    if is_known:
+        step = make_column_transformer((PolynomialFeatures(), [0, 1]), remainder="passthrough")
+    calibrated, last = partial(CalibratedClassifierCV, cv=2), LogisticRegression(max_iter=999)
+    model = make_pipeline(step, calibrated(last))
+    model = (calibrated(make_pipeline(step, last)) if is_inside else model).fit(X, y)
+    options = {"metric": "brier", "n_repeats": 1, "seed": 0, "device": device}
+    with taking("mixing"):
+        result = gpu_pfi.permutation_importance(model, X, y, **options)
+    assert (result.engine, result.engine_reason) == ("linear", None)
+    assert_matches(result, loop(lambda X: model_score(model, X, y, "brier"), X, None, 1), 1e-9)
 
 
 def test_polars_frames():
