@@ -18,7 +18,7 @@ WEIGHTS = RANDOM.uniform(0.1, 2, 240)
 MODELS = {
     "linear": Ridge().fit(X, Y),
     "forest": RandomForestRegressor(5, max_depth=4, random_state=0).fit(X, Y),
-    "stacked": KNeighborsRegressor().fit(X, Y),
+    "stacked": KNeighborsRegressor(metric="cosine").fit(X, Y),
 }
 CASES = {
     "plain": {},

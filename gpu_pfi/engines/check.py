@@ -157,6 +157,8 @@ def _predict(
 
 def _has_clear_label(margins: HostArray, head: Head) -> HostArray:
     """The rows whose label rounding cannot change."""
+    if head.label:
+        return np.ones(margins.shape[2], bool)
     by_margin = head.label_rule == "margin"
     scores = np.sort((margins if by_margin else head.link(margins))[0].T, axis=1)
     rival = scores[:, -2] if scores.shape[1] > 1 else 0.0 if by_margin else 0.5

@@ -135,6 +135,9 @@ class MarginEngine(Engine):
 def outputs_of(margins: Array, head: Head, outputs: frozenset[Output]) -> Predictions:
     """The predictions that margins stand for. The margins are used up."""
     made: Predictions = {}
+    for output, rule in ("label", head.label), ("decision", head.decide):
+        if rule and output in outputs:
+            made[output], outputs = rule(margins), outputs - {output}
     label_from_link = "label" in outputs and head.label_rule == "probability"
     if "label" in outputs and not label_from_link:
         made["label"] = _labels(margins, 0.0, head.second_class_at_zero)

@@ -13,7 +13,7 @@ Y = 2 * X[:, 0] + X[:, 1] * X[:, 2]
 OPTIONS = {"metric": "mse", "n_repeats": 2, "seed": 0}
 MODELS = {
     "linear": lambda: Ridge().fit(X, Y),
-    "host only": lambda: KNeighborsRegressor().fit(X, Y),
+    "host only": lambda: KNeighborsRegressor(metric="cosine").fit(X, Y),
     "function": lambda: lambda X: X[:, 0] + X[:, 1] * X[:, 2],
 }
 

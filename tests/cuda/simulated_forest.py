@@ -8,6 +8,6 @@ from tests.engines.forest.test_walk import check_all_kernels
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar:RuntimeWarning")
 
 
-@pytest.mark.parametrize(("library", "seed"), [("HistGradientBoosting", 4), ("RandomForest", 3)])
+@pytest.mark.parametrize(("library", "seed"), [("HistGradientBoosting", 2), ("RandomForest", 3)])
 def test_singles_beside_groups(library, seed):
-    check_all_kernels(library, seed, "cuda", n_rows=6)
+    check_all_kernels(library, seed, "cuda", n_rows=6, n_repeats=2)

@@ -80,7 +80,7 @@ def test_ctrl_c_ends_the_run_at_once(at_call, metric):
 
 
 def test_ctrl_c_does_not_wait_for_a_worker_thread(monkeypatch):
-    model, released, finished = SVR().fit(X, Y), threading.Event(), []
+    model, released, finished = SVR(kernel="sigmoid").fit(X, Y), threading.Event(), []
     first, own = threading.Lock(), SVR._dense_predict
 
     def stuck(self, X):

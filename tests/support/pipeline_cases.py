@@ -120,7 +120,7 @@ def pandas_output():
 
 @case("stacked", mixed)
 def one_hot_neighbours():
-    return make_pipeline(usual_columns(), KNeighborsRegressor())
+    return make_pipeline(usual_columns(), KNeighborsRegressor(metric="cosine"))
 
 
 @case("linear", mixed)

@@ -477,5 +477,5 @@ UNSUPPORTED = {
     "linear-subclass": then(linear("Ridge"), as_subclass),
     "linear-multilabel": linear("RidgeClassifier", "multilabel"),
     "linear-modified-huber": linear("SGDClassifier", "binary", loss="modified_huber"),
-    "neighbours": sklearn("neighbors", "KNeighborsRegressor", data=""),
+    "neighbours": sklearn("neighbors", "KNeighborsRegressor", data="", metric="cosine"),
 }

@@ -24,7 +24,7 @@ MIXED = [[0], [1, 4], [2], [3, 0], [3]]
 """Column 3 holds categories, and the groups overlap single columns."""
 
 
-def check_all_kernels(library, seed, device, n_rows):
+def check_all_kernels(library, seed, device, n_rows, n_repeats):
     rng, n_classes = np.random.default_rng(seed), 4 * (seed % 2)
     X = rng.normal(size=(300 + n_rows, 5))
     X[:, 3] = rng.integers(6, size=len(X))
@@ -38,7 +38,7 @@ def check_all_kernels(library, seed, device, n_rows):
     if library == "xgboost":
         model.set_params(feature_types=list("qqqcq"))
     model, X, y = model.fit(X[:300], y[:300]), X[300:], y[300:]
-    metric, n_repeats = "brier" if n_classes else "mse", [1, 16, 17][seed % 3]
+    metric = "brier" if n_classes else "mse"
     options = {"metric": metric, "features": dict(enumerate(MIXED)), "n_repeats": n_repeats}
     results = []
     for kernel in FOREST_KERNELS[device]:
@@ -54,7 +54,7 @@ def check_all_kernels(library, seed, device, n_rows):
 @pytest.mark.parametrize(("seed", "n_rows"), [(0, 15), (1, 64), (2, 65), (3, 200)])
 @pytest.mark.parametrize("library", ["xgboost", "RandomForest", "HistGradientBoosting"])
 def test_singles_beside_groups_get_the_same_bits_from_every_kernel(library, seed, n_rows, device):
-    check_all_kernels(library, seed, device, n_rows)
+    check_all_kernels(library, seed, device, n_rows, n_repeats=[1, 16, 17][seed % 3])
 
 
 def test_singles_keep_their_kernel_beside_a_group(device):

@@ -234,6 +234,35 @@ def test_a_forward_of_ones_own_and_a_frame_of_integers(device):
     reference.assert_matches(result, expected, 1e-5)
 
 
+class TwoInputs(Net):
+    def forward(self, codes, numbers):
+        return self.rest(self.wide(torch.cat([self.embedding(codes).flatten(1), numbers], 1)))
+
+
+@pytest.mark.parametrize("keys", [None, ("numbers", "codes")])
+def test_a_module_with_two_inputs_equals_the_loop(keys, device):
+    network, (X, y) = TwoInputs(None).to(device), rows()
+    parts = {"codes": X[:, :2].astype(int), "numbers": X[:, 2:].astype(float)}
+    given = {key: parts[key] for key in keys} if keys else tuple(parts.values())
+    result = run(network, given, y, device, engine="network")
+    joined = Net(lambda _, x: network(x[:, :2].long(), x[:, 2:]))
+    groups = np.roll(np.arange(WIDTH), -2 if keys else 0)[:, None]
+    reference.assert_matches(result, loop(joined, X, y, device, groups=groups), 1e-5)
+
+
+def test_a_torch_loss_and_several_labels_get_the_stacked_engines_answers(device):
+    X, y = rows()
+    model = gpu_pfi.Predictor(Net(Net.plain, 2).to(device), output="logit")
+    for truth, metric in [
+        ((y > 0).astype(int), nn.CrossEntropyLoss()),
+        (np.column_stack([y > 0, y > -1]).astype(int), "logloss"),
+    ]:
+        ours, theirs = (
+            run(model, X, truth, device, metric=metric, engine=e) for e in ("network", "stacked")
+        )
+        reference.assert_matches(ours, (theirs.baseline, theirs.scores), 1e-6)
+
+
 def test_nan_from_a_shuffle_names_its_feature():
     X, y = rows(400)
     X[:, 2:4] = 0

@@ -25,7 +25,7 @@ def case(model, n_values=None):
 def rows_given(kind, method, model, X, y):
     """The rows in each call of the method, in a run that equals the loop."""
     with taking("any"), calls_of(kind, method) as calls:
-        result = run(model, X, y, "cpu", n_repeats=N_REPEATS, n_jobs=1)
+        result = run(model, X, y, "cpu", n_repeats=N_REPEATS, n_jobs=1, engine="stacked")
     reference.assert_matches(result, squared_errors(model, X, y, None, N_REPEATS), 1e-12)
     return [given.shape[0] for _, given in calls]
 
