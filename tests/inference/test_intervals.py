@@ -13,7 +13,7 @@ import gpu_pfi
 from benchmarks import coverage, populations
 from gpu_pfi.execution import outcome
 from gpu_pfi.inference import intervals
-from gpu_pfi.inference.intervals import SampleSize, sample_size
+from gpu_pfi.inference.sample_size import SampleSize, sample_size
 from tests.support import reference
 
 N = 60
