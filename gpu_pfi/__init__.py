@@ -12,8 +12,7 @@ from gpu_pfi.metrics import Metric
 from gpu_pfi.models import Predictor
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.shuffles.correlation import correlated_groups
-
-__version__ = "0.1.0"
+from gpu_pfi.version import __version__ as __version__
 
 __all__ = [
     "Comparison",

@@ -65,6 +65,7 @@ def test_a_result(path):
         table = result.to_frame().loc[fields["features"]]
         assert_close(table["importance"], fields["importances"].mean(axis=1))
         assert result.metric in repr(result)
+        assert result.version is None and result.options is None
         assert "<table" in result._repr_html_()
 
 

@@ -10,12 +10,14 @@ from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.errors import EngineFailure, Unsupported, warn_of_fallback
 from gpu_pfi.execution.progress import Progress
+from gpu_pfi.execution.record import recorded_options
 from gpu_pfi.inference import row_effects as rows
 from gpu_pfi.inference.intervals import confidence_intervals
 from gpu_pfi.inference.row_effects import Influence, RowInfluences
 from gpu_pfi.metrics.base import RowLosses, Scorer
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.results import Result
+from gpu_pfi.version import __version__
 
 
 class Route(NamedTuple):
@@ -99,6 +101,8 @@ class Outcome:
             pos_label=None if positive is None else self.scorer.targets.classes[positive],
             conditional=options.conditional,
             seed=options.seed,
+            version=__version__,
+            options=recorded_options(data, definition.name),
             **self._route._asdict(),
         )
         if options.confidence is None or self.influences is None:

@@ -8,6 +8,7 @@ is its shuffled rows for each feature: rows while there are more, then repeats o
 import math
 from dataclasses import replace
 from time import monotonic
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +18,10 @@ from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.targets import Unscorable
 from gpu_pfi.execution.outcome import Outcome, Run
 from gpu_pfi.execution.progress import Progress
+from gpu_pfi.execution.record import recorded_options
 from gpu_pfi.execution.setup import bind_metrics
 from gpu_pfi.models.parsed import ParsedModel
+from gpu_pfi.options import ROW_OPTIONS
 from gpu_pfi.results import Result
 from gpu_pfi.shuffles.choice import sampled_rows
 
@@ -103,6 +106,11 @@ class _Latest:
         """Scores and ratios are set against the best baseline, that of the largest round."""
         assert self._largest is not None
         result, loss = self._largest
+        assert result.options is not None
+        # The round has the scored rows' own values, but other repeats and features than the call.
+        unset: dict[str, Any] = dict.fromkeys(ROW_OPTIONS)
+        call = replace(data, options=replace(data.options, **unset))
+        scored = {name: result.options[name] for name in ROW_OPTIONS}
         changes = -self._importances if result.greater_is_better else self._importances
         return replace(
             result,
@@ -112,6 +120,7 @@ class _Latest:
             interval_reasons={data.names[at]: why for at, why in self._reasons.items() if why},
             ratio_interval=np.maximum(1 + self._ratio_reach / loss, 0) if loss > 0 else None,
             feature_rows=n_rows,
+            options=recorded_options(call, result.metric) | scored,
         )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -72,6 +72,12 @@ class Result(Pickled):
         Where and how the shuffled rows were predicted.
     engine_reason
         Why no fast engine ran, or None.
+    version
+        The release of gpu_pfi that made it. It and `options` are None in older releases' pickles.
+    options
+        A dict of every option of the call, with `metric` as its name and `features` as groups.
+        `sample_weight`, `offset`, `within` and `clusters` are read-only copies for the scored rows,
+        the last two with labels as whole numbers. Weights that stayed on Dask's workers are True.
 
     Methods
     -------
@@ -119,6 +125,8 @@ class Result(Pickled):
     device: str
     engine: str
     engine_reason: str | None = None
+    version: str | None = None
+    options: dict[str, Any] | None = None
 
     @property
     def importances(self) -> HostArray:
