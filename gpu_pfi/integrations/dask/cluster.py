@@ -94,7 +94,8 @@ def run_on_cluster(
 ) -> list[Outcome]:
     """Workers get `model` as it was given, since a parsed one need not pickle."""
     summary = partitions.by_moments if parsed.model.classes is None else partitions.by_label
-    data, options = replace(data, row_data=summary), data.options
+    # A result must not record the summary's weights as those of the rows.
+    given, data, options = data, replace(data, row_data=summary), data.options
     scorers = bind_metrics(parsed.model, data, Device())
     told = replace(options, features=None, sample_weight=None)
     tasks.install(CallPlugin(CallSpec(model, told, data.names, data.groups, data.n_rows, summary)))
@@ -107,7 +108,7 @@ def run_on_cluster(
             raise trial
         route = report_route(trial.device, trial.settings.engine, earlier or trial.refusal)
         run = _Run(tasks, partitions, data, trial, scorers, progress)
-        outcomes = [Outcome(scorer, data, route) for scorer in scorers]
+        outcomes = [Outcome(scorer, given, route) for scorer in scorers]
         for outcome, scores in zip(outcomes, run.scores(), strict=True):
             outcome.record(trial.used, scores)
         return outcomes
