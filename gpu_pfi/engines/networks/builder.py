@@ -8,6 +8,7 @@ from gpu_pfi.engines.base import Engine, Job, with_scores
 from gpu_pfi.engines.from_form import from_form
 from gpu_pfi.engines.networks.engine import NetworkEngine
 from gpu_pfi.engines.networks.modules import module_engine
+from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.adapters.networks import Network
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.models.perceptrons import Perceptron
@@ -16,6 +17,8 @@ from gpu_pfi.models.perceptrons import Perceptron
 def network_engine(parsed: ParsedModel, job: Job) -> Engine | None:
     if isinstance(parsed.model, Network):
         return module_engine(parsed.model, job)
+    if job.table.irregular:
+        raise Unsupported(job.table.irregular)
     return from_form(Perceptron, _of_estimator, parsed, job)
 
 

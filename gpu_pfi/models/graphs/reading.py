@@ -20,6 +20,7 @@ from gpu_pfi.models.graphs.recording import Graph, parts_given, record
 from gpu_pfi.models.graphs.replay import Replay, ReplayedLayers
 from gpu_pfi.models.perceptrons import Chain, Later, Perceptron
 from gpu_pfi.models.pipelines import Split
+from gpu_pfi.models.pipelines.known import Layout
 from gpu_pfi.models.readers.encoding import Encoding
 
 
@@ -56,8 +57,8 @@ def read_module(model: Network, table: Table, n_rows: int) -> ReadModule:
         raise Unsupported("the module's layers do not give columns of floats")
     (entering,) = first.slots()
     front = Replay(graph, graph.steps[:at], range(graph.n_inputs), entering)
-    sources = graph.sources[entering][0].numpy()
-    split = Split(None, partial(_transform, _calling(model, partial(_replay, front))), sources)
+    layout = Layout(graph.sources[entering][0].numpy(), is_source=True)
+    split = Split(None, partial(_transform, _calling(model, partial(_replay, front))), layout)
     return ReadModule(_form(graph, at), split)
 
 
