@@ -60,6 +60,9 @@ class Job:
     original: "Job | None" = None
     """For a part of a model, the job of the whole. It has the user's own columns."""
 
+    compares_rows: bool = True
+    """Whether a metric may rank the rows, so that rows which the model ties must stay tied."""
+
     def __post_init__(self) -> None:
         options = self.data.options
         self.groups, self.names, self.n_jobs = self.data.groups, self.data.names, options.n_threads

@@ -42,7 +42,7 @@ def build(parsed: ParsedModel, job: Job) -> Built:
         if name != ANY and job.engine not in ("auto", name):
             continue
         try:
-            if job.table.irregular and name != "stacked":
+            if job.table.irregular and name not in ("network", "stacked"):
                 raise Unsupported(job.table.irregular)
             # An engine that refuses gives back what it had reserved.
             if engine := builder(parsed, replace(job, budget=job.budget.copy())):

@@ -17,7 +17,7 @@ from gpu_pfi.engines.composed.builder import forms_in
 from gpu_pfi.engines.stacked.batching import fixed_rows
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.metrics import selection
-from gpu_pfi.metrics.base import CallingScorer, Definition, Scorer
+from gpu_pfi.metrics.base import CallingScorer, Definition, Scorer, SumScorer
 from gpu_pfi.models import Model, adapt
 from gpu_pfi.models.adapters.columns import check_table
 from gpu_pfi.models.parsed import ParsedModel
@@ -129,4 +129,5 @@ def make_job(data: Dataset, scorers: Sequence[Scorer], budget: Budget) -> Job:
         budget,
         data.options.engine,
         data.options.n_processes,
+        compares_rows=not all(isinstance(s, SumScorer | CallingScorer) for s in scorers),
     )
