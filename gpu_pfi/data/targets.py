@@ -90,6 +90,10 @@ class RowData:
     offset: Array | None = None
     """float64 (rows, outputs)."""
 
+    n_stand_ins: int = 0
+    """How many of its last rows only have the mean and variance of y on all of Dask's workers.
+    They are never scored, and may lie outside the range of y."""
+
     _BY_ROW = "y", "weights", "within", "clusters", "offset"
 
     @classmethod
@@ -152,7 +156,8 @@ class RowData:
             for name in RowData._BY_ROW
             if getattr(parts[0], name) is not None
         }
-        return replace(parts[0], gaps=next(filter(None, (p.gaps for p in parts)), None), **joined)
+        gaps = next(filter(None, (part.gaps for part in parts)), None)
+        return replace(parts[0], gaps=gaps, n_stand_ins=parts[-1].n_stand_ins, **joined)
 
     @cached_property
     def _factorised(self) -> tuple[HostArray, Array]:

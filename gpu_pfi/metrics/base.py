@@ -9,6 +9,22 @@ from typing import Any, Literal, NamedTuple
 from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.data.targets import Loss, Targets
 from gpu_pfi.models import Output
+from gpu_pfi.models.objective import Objective
+
+
+class Parameter(NamedTuple):
+    """What may follow an `@` in a metric's name. The first three fields are for messages."""
+
+    meaning: str
+    allowed: str
+    example: str
+
+    convert: Callable[[Any], Any]
+    allows: Callable[[Any], bool]
+    of_model: Callable[[Objective], Any]
+
+    keyword: str | None = None
+    """What the metric's `sklearn_function` calls it."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +65,10 @@ class Definition:
 
     masks: bool = False
     """It is the user's own, so NaN in y may mark targets that it leaves out."""
+
+    parameter: Parameter | None = None
+    setting: Any = None
+    """The value of its parameter. The model supplies one that the name leaves out."""
 
     fallback: "Definition | None" = None
     """What to use instead where this does not suit the model or the targets."""

@@ -18,6 +18,7 @@ from typing import Any
 
 from gpu_pfi.metrics.base import Definition
 from gpu_pfi.metrics.confusion import F1, BalancedAccuracy, MeanPerClassError, Precision, Recall
+from gpu_pfi.metrics.deviances import Deviance, Pinball
 from gpu_pfi.metrics.losses import (
     R2,
     AbsoluteError,
@@ -28,6 +29,7 @@ from gpu_pfi.metrics.losses import (
     SquaredError,
 )
 from gpu_pfi.metrics.ranking import AveragePrecision, RocAuc
+from gpu_pfi.metrics.settings import POWER, QUANTILE
 from gpu_pfi.models import Output
 
 VALUES: tuple[Output, ...] = ("value",)
@@ -56,6 +58,10 @@ _BUILT_IN = [
     error("rmse", RootSquaredError, VALUES, "root_mean_squared_error", loss="squared"),
     error("mae", AbsoluteError, VALUES, "mean_absolute_error", loss="absolute"),
     score("r2", R2, VALUES, "r2_score", loss="squared"),
+    error("poisson", Deviance, VALUES, "mean_poisson_deviance", setting=1.0),
+    error("gamma", Deviance, VALUES, "mean_gamma_deviance", setting=2.0),
+    error("tweedie", Deviance, VALUES, "mean_tweedie_deviance", parameter=POWER),
+    error("pinball", Pinball, VALUES, "mean_pinball_loss", parameter=QUANTILE),
     score("auc", RocAuc, RANKS, "roc_auc_score", has_positive=True, symmetric=True),
     score("pr_auc", AveragePrecision, RANKS, "average_precision_score", has_positive=True),
     error("logloss", LogLoss, ("logit", "probability"), "log_loss"),

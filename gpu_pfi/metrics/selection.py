@@ -9,7 +9,9 @@ from gpu_pfi.data.targets import RowData, Targets, check_labels
 from gpu_pfi.metrics import custom, sklearn_scorers, torch_losses
 from gpu_pfi.metrics.base import Definition, RowLosses, Scorer, SumScorer, Unsuited
 from gpu_pfi.metrics.catalogue import BY_NAME
+from gpu_pfi.metrics.deviances import Deviance
 from gpu_pfi.metrics.multilabel import bind_multilabel, is_multilabel, takes_each_label
+from gpu_pfi.metrics.settings import with_given_setting, with_model_setting
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.adapters.scales import refusal
 
@@ -40,11 +42,12 @@ def _define(metric: Any, pos_label: Hashable) -> Definition | None:
     if isinstance(metric, custom.Metric):
         return custom.define_metric(metric, pos_label)
     if isinstance(metric, str):
-        name = metric.lower()
-        if name == "auto":
+        if metric.lower() == "auto":
             return None
+        name, at, setting = metric.lower().partition("@")
         if name in BY_NAME:
-            return replace(BY_NAME[name], pos_label=pos_label)
+            definition = replace(BY_NAME[name], pos_label=pos_label)
+            return with_given_setting(definition, setting) if at else definition
         return sklearn_scorers.define_by_name(metric, pos_label)
     if sklearn_scorers.is_from_make_scorer(metric):
         return sklearn_scorers.define_scorer(metric)
@@ -120,6 +123,11 @@ def automatic(model: Model, pos_label: Hashable) -> Definition:
     return replace(chosen, pos_label=pos_label)
 
 
+def name_for(definition: Definition | None, model: Model, pos_label: Hashable) -> str:
+    """What a result of this model would call the metric. None stands for "auto"."""
+    return with_model_setting(definition or automatic(model, pos_label), model).name
+
+
 def _check_positive_is_used(scorers: Sequence[Scorer], pos_label: Hashable) -> None:
     """Several metrics may share a `pos_label` that only some of them have a use for."""
     classes = scorers[0].targets.classes
@@ -147,15 +155,25 @@ def bind(definition: Definition, model: Model, targets: Targets) -> Scorer:
         if takes_each_label(definition, model, targets):
             scorer = bind_multilabel(definition, model, targets)
         else:
-            scorer = definition.build(
-                definition, targets, _choose_output(definition, model, targets)
-            )
+            output = _choose_output(definition, model, targets)
+            _check_scale(definition, model)
+            scorer = definition.build(with_model_setting(definition, model), targets, output)
     except Unsuited:
         if definition.fallback is None:
             raise
         return bind(definition.fallback, model, targets)
     scorer.output_shape = lambda: model.output_shape
     return scorer
+
+
+def _check_scale(definition: Definition, model: Model) -> None:
+    """A deviance is the natural metric of such a model, and large counts would hide the mistake."""
+    if definition.build is Deviance and model.off_scale and model.objective.predicts == "logarithm":
+        raise Unsuited(
+            f"metric {definition.name!r} needs estimates of y, but model predicts their logarithm. "
+            "Pass gpu_pfi.Predictor(model, output='value', forward=lambda model, X: "
+            "model.predict(X, 'Exponent'))."
+        )
 
 
 def _choose_output(definition: Definition, model: Model, targets: Targets) -> Output:

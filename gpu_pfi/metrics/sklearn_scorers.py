@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache, partial, wraps
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from gpu_pfi.errors import nearest_names
 from gpu_pfi.metrics.base import Definition, Scorer, Unsuited
 from gpu_pfi.metrics.catalogue import BY_NAME, LABELS, PROBABILITIES, VALUES
 from gpu_pfi.metrics.custom import METHODS, HostScorer, name_of
+from gpu_pfi.metrics.deviances import Deviance
+from gpu_pfi.metrics.settings import converted
 from gpu_pfi.models import Output
 from gpu_pfi.models.recognition import exact_class, library_of
 
@@ -105,6 +108,12 @@ def _define(scorer: Any, name: str, pos_label: Hashable, has_positive: bool) -> 
         return itself
 
     options = {key: value for key, value in scorer._kwargs.items() if key != "pos_label"}
+    if (parameter := built_in.parameter) and parameter.keyword:
+        given = _arguments(scorer)[parameter.keyword]
+        if not isinstance(given, Real) or (setting := converted(parameter, given)) is None:
+            return itself
+        built_in = replace(built_in, setting=setting)
+        options.pop(parameter.keyword, None)
     two_classes_only = built_in.has_positive and not options
     if options == {"average": "macro"} and built_in.has_positive and built_in.outputs == LABELS:
         built_in = replace(built_in, has_positive=False)
@@ -122,6 +131,8 @@ def _define(scorer: Any, name: str, pos_label: Hashable, has_positive: bool) -> 
             or (needs_every_class and not targets.class_weights.all())
         ):
             raise Unsuited
+        if build is Deviance and targets.n_targets > 1:
+            raise Unsuited  # scikit-learn's deviances refuse several targets.
         return build(definition, targets, output)
 
     return replace(

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from gpu_pfi.backend.arrays import Array, HostArray
 from gpu_pfi.models.forms import Form
+from gpu_pfi.models.objective import Objective
 from gpu_pfi.models.torch_modules import TorchModules
 
 Output: TypeAlias = Literal["value", "probability", "decision", "logit", "label", "raw"]
@@ -71,6 +72,11 @@ class Model(ABC):
 
     rowwise: bool = False
     """Known to predict each row independently of the others and to leave its input alone."""
+
+    @property
+    def objective(self) -> Objective:
+        """What it was trained for. Reading that may take time, so few metrics ask."""
+        return Objective()
 
     @property
     def given(self) -> Any:

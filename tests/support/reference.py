@@ -35,6 +35,13 @@ def shuffled(X, columns, donors):
 def score(metric, y, predicted, classes=None, weights=None, pos_label=None):
     """scikit-learn's value of a metric. `predicted` is what that metric takes, for all classes."""
     weighted = {"sample_weight": weights}
+    name, _, setting = metric.partition("@")
+    if name in ("poisson", "gamma", "tweedie", "pinball"):
+        pair = np.asarray(y, float), np.asarray(predicted, float)
+        if name == "pinball":
+            return metrics.mean_pinball_loss(*pair, alpha=float(setting), **weighted)
+        power = float(setting or {"poisson": 1, "gamma": 2}[name])
+        return metrics.mean_tweedie_deviance(*pair, power=power, **weighted)
     if metric in REGRESSION:
         function = {
             "mse": metrics.mean_squared_error,

@@ -10,9 +10,11 @@ from gpu_pfi.data.conversion import without_tensor
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.estimators import Estimator
 from gpu_pfi.models.adapters.functions import Function
+from gpu_pfi.models.adapters.objectives import objective_of
 from gpu_pfi.models.adapters.scales import lightgbm_objective, why_off_scale
 from gpu_pfi.models.adapters.traits import is_multilabel
 from gpu_pfi.models.base import Output
+from gpu_pfi.models.objective import Objective
 
 
 class LightGBMBooster(Function):
@@ -35,6 +37,10 @@ class LightGBMBooster(Function):
             self.off_scale = why_off_scale(booster)
         self._in_messages = "model.predict"
         self.feature_names, self.n_features = fitted_columns(booster)
+
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.original)
 
     def _call(self, X: Any) -> Any:
         return super()._call(without_tensor(X))

@@ -9,6 +9,7 @@ from gpu_pfi.models import links
 from gpu_pfi.models.adapters.functions import Function, Predictor, Returns
 from gpu_pfi.models.base import Model, Output
 from gpu_pfi.models.forms import Form
+from gpu_pfi.models.objective import Objective
 from gpu_pfi.models.recognition import final_estimators, library_of, named_steps
 
 _SOURCES: dict[str, tuple[Output, ...]] = {
@@ -87,6 +88,10 @@ class Declared(Function):
     @property
     def given(self) -> Any:
         return self._given
+
+    @property
+    def objective(self) -> Objective:
+        return self._inner.objective
 
     def complete_form(self, form: Form) -> Form:
         form = self._inner.complete_form(form)

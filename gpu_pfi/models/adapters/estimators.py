@@ -14,8 +14,10 @@ from gpu_pfi.backend.arrays import Array, HostArray, is_instance, to_host
 from gpu_pfi.data.conversion import as_array, count_rows
 from gpu_pfi.models.adapters import scales, task, traits
 from gpu_pfi.models.adapters.columns import fitted_columns
+from gpu_pfi.models.adapters.objectives import objective_of
 from gpu_pfi.models.adapters.outputs import as_columns, as_decision, check_no_nan, first_largest
 from gpu_pfi.models.base import Output
+from gpu_pfi.models.objective import Objective
 from gpu_pfi.models.recognition import declared_type, final_estimators, is_plain, parts_of
 
 METHODS: dict[Output, str] = {
@@ -68,6 +70,10 @@ class Estimator(task.InferringModel):
     @cached_property
     def off_scale(self) -> str | None:  # type: ignore[override]
         return scales.why_off_scale(self.original)
+
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.original)
 
     def _undeclared_output(self, needs: Collection[Output] | None) -> Literal["value", "label"]:
         if needs is None and self.off_scale:

@@ -127,11 +127,17 @@ def _hessian_changes(booster: Any, settings: dict[str, Any]) -> bool:
     return changes and not all(root.is_integer() for root in roots)
 
 
-def _catboost_reason(model: Any) -> str | None:
+def catboost_loss(model: Any) -> tuple[str, dict[str, str]]:
+    """The name and the settings of the loss."""
     recorded = dict(model.get_metadata())
     # A sum of models keeps its loss, but no parameters.
     loss = json.loads(recorded.get("params", "{}")).get("loss_function")
-    name = (loss or json.loads(recorded.get("loss_function", "{}"))).get("type", "unrecorded")
+    loss = loss or json.loads(recorded.get("loss_function", "{}"))
+    return loss.get("type", "unrecorded"), loss.get("params") or {}
+
+
+def _catboost_reason(model: Any) -> str | None:
+    name, _ = catboost_loss(model)
     if name.startswith("PythonUserDefined"):
         return CUSTOM_OBJECTIVE
     # Only a CatBoostRegressor whose own parameters name such a loss undoes the logarithm.

@@ -12,11 +12,13 @@ from gpu_pfi.backend.arrays import Array, HostArray, holds_one_float_array, is_i
 from gpu_pfi.data.conversion import is_on_gpu, without_tensor
 from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.adapters.estimators import METHODS, Estimator
+from gpu_pfi.models.adapters.objectives import objective_of
 from gpu_pfi.models.adapters.outputs import first_largest, logits_to_probabilities
 from gpu_pfi.models.adapters.scales import CUSTOM_OBJECTIVE, why_off_scale
 from gpu_pfi.models.adapters.traits import xgboost_settings
 from gpu_pfi.models.base import Model, Output
 from gpu_pfi.models.forms import Forest, Form
+from gpu_pfi.models.objective import Objective
 from gpu_pfi.models.readers.xgboost import with_missing
 
 _PROBABILITY_OBJECTIVES = ("binary:logistic", "reg:logistic", "binary:hinge", "multi:softprob")
@@ -110,6 +112,10 @@ class XGBoostModel(Model):
             self.outputs = frozenset({"probability", "label"})
         else:  # The scores are raw margins, and the wrapper still predicts class 1 above 0.5.
             self.outputs = frozenset({"decision", "label"})
+
+    @property
+    def objective(self) -> Objective:
+        return Objective() if self.off_scale == CUSTOM_OBJECTIVE else objective_of(self.original)
 
     def complete_form(self, form: Form) -> Form:
         is_booster = is_instance(self.original, "xgboost", "Booster")
