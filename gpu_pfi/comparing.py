@@ -17,7 +17,7 @@ from gpu_pfi.data.targets import Unscorable
 from gpu_pfi.evaluator import by_metric, evaluator_of, prepare
 from gpu_pfi.execution.setup import metrics_of, parse_model
 from gpu_pfi.metrics.catalogue import BY_NAME
-from gpu_pfi.metrics.selection import automatic, check_classes, is_several
+from gpu_pfi.metrics.selection import check_classes, is_several, name_for
 from gpu_pfi.models import Model
 from gpu_pfi.options import OptionKeywords, checked_options, repeatable, require
 from gpu_pfi.results import Comparison, Result
@@ -80,10 +80,15 @@ def compare_models(
 
 
 def _check_same_metric(models: Mapping[Any, Model], data: Dataset) -> None:
-    if all(metrics_of(data).values()):
-        return
-    chosen = {name: automatic(model, data.options.pos_label).name for name, model in models.items()}
-    if len(set(chosen.values())) > 1:
+    for each in metrics_of(data).values():
+        chosen = {key: name_for(each, one, data.options.pos_label) for key, one in models.items()}
+        if len(set(chosen.values())) == 1:
+            continue
+        if each is not None:
+            raise ValueError(
+                f"metric={each.name!r} would score the models in different units: {chosen}. "
+                "Name one of these."
+            )
         raise ValueError(
             f"metric='auto' would score the models in different units: {chosen}. Name a metric "
             "that suits them all, such as 'accuracy' for classifiers. To set a classifier beside "
@@ -95,7 +100,7 @@ def _check_same_positive(results: Mapping[Any, Mapping[Hashable, Result]], data:
     """Each model's default positive class is its own second, if it has two."""
     for key, first in next(iter(results.values())).items():
         positives = {name: each[key].pos_label for name, each in results.items()}
-        definition = metrics_of(data)[key] or BY_NAME[first.metric]
+        definition = metrics_of(data)[key] or BY_NAME[first.metric.partition("@")[0]]
         if len(set(positives.values())) > 1 and not definition.symmetric:
             raise ValueError(
                 f"metric {first.metric!r} has another positive class for each model: {positives}. "

@@ -102,10 +102,12 @@ def permutation_importance(
         DataLoader, unless its batches are dicts: it is then the key of their targets.
     metric
         A name, a `Metric` or a scikit-learn scorer; a list or dict of them shares one pass.
-        For regression: "mse", "rmse", "mae", "r2". From probabilities or decisions: "auc",
-        "pr_auc", "logloss", "brier". From labels: "accuracy", "balanced_accuracy", "precision",
-        "recall", "f1", "mean_per_class_error". "auto" is "rmse" for regression, "auc" for two
-        classes, "logloss" for more, and "accuracy" for a classifier that has only labels.
+        For regression: "mse", "rmse", "mae", "r2", "poisson", "gamma", "tweedie" and "pinball".
+        The last two take a power or quantile, as in "tweedie@1.5", or else the model's own.
+        From probabilities or decisions: "auc", "pr_auc", "logloss", "brier". From labels:
+        "accuracy", "balanced_accuracy", "precision", "recall", "f1", "mean_per_class_error".
+        "auto" is "rmse" for regression, "auc" for two classes, "logloss" for more, and "accuracy"
+        for a classifier that has only labels.
     n_repeats
         How many shuffles; or "exact", the limit of infinitely many.
     n_samples

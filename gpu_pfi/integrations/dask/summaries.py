@@ -24,7 +24,8 @@ def by_label(row_data: RowData) -> RowData:
 def by_moments(row_data: RowData) -> RowData:
     targets = Targets(row_data, None, Device())
     values = two_points(targets.truth, row_data.weights)
-    return replace(row_data, y=values.T, weights=np.full(2, targets.total_weight / 2))
+    weights = np.full(2, targets.total_weight / 2)
+    return replace(row_data, y=values.T, weights=weights, n_stand_ins=2)
 
 
 def two_points(values: HostArray, weights: HostArray | None) -> HostArray:
