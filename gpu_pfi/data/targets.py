@@ -94,7 +94,10 @@ class RowData:
     """How many of its last rows only have the mean and variance of y on all of Dask's workers.
     They are never scored, and may lie outside the range of y."""
 
-    _BY_ROW = "y", "weights", "within", "clusters", "offset"
+    unseen: HostArray | None = None
+    """bool (rows, trees), for `oob_importance`: the trees that were not fitted on each row."""
+
+    _BY_ROW = "y", "weights", "within", "clusters", "offset", "unseen"
 
     @classmethod
     def checked(cls, y: Any, sample_weight: Any, n_rows: int) -> "RowData":

@@ -93,6 +93,10 @@ class Declared(Function):
     def objective(self) -> Objective:
         return self._inner.objective
 
+    @property
+    def inner(self) -> Model:
+        return self._inner
+
     def complete_form(self, form: Form) -> Form:
         form = self._inner.complete_form(form)
         head, n_outputs = form.head, len(form.base)

@@ -163,13 +163,24 @@ class XGBoostModel(Model):
                 return self._predict_in_place(booster, self._unwrapped(X))
             except TypeError:  # The container has no in-place path, as with a CSC matrix.
                 pass
+        return self._by_matrix(booster, X, self._margins)
+
+    def margins(self, X: Any, offset: Array | None) -> Array:
+        """With `offset` as the `base_margin`, which XGBoost 3.2 misreads in place under dart."""
+        return self._by_matrix(self._boosters.on(_gpu_of(X)), X, True, offset)
+
+    def _by_matrix(self, booster: Any, X: Any, margins: bool, offset: Array | None = None) -> Array:
         matrix = sys.modules["xgboost"].DMatrix(
-            X, missing=self._missing, feature_types=self._feature_types, enable_categorical=True
+            X,
+            base_margin=offset,
+            missing=self._missing,
+            feature_types=self._feature_types,
+            enable_categorical=True,
         )
         return booster.predict(
             matrix,
             iteration_range=self._rounds,
-            output_margin=self._margins,
+            output_margin=margins,
             validate_features=matrix.feature_names is not None,
         )
 
