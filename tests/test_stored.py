@@ -66,6 +66,14 @@ def test_a_result(path):
         assert_close(table["importance"], fields["importances"].mean(axis=1))
         assert result.metric in repr(result)
         assert result.version is None and result.options is None
+        assert result.folds is None
+        with pytest.raises(ValueError, match="Run the call again"):
+            result.select()
+        if result.interval is None:
+            assert result.p_values is None
+        else:
+            with pytest.raises(ValueError, match=r"pickled by a release .* no p-values"):
+                _ = result.p_values
         assert "<table" in result._repr_html_()
 
 

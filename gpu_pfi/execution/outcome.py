@@ -110,10 +110,7 @@ class Outcome:
         found = confidence_intervals(
             self.scorer, result.importances_mean, self.influences, self.loss, options.confidence
         )
-        reasons = {result.features[feature]: why for feature, why in found.reasons.items()}
-        return replace(
-            result, interval=found.difference, ratio_interval=found.ratio, interval_reasons=reasons
-        )
+        return replace(result, **found.as_fields(result.features))
 
     def _worsening(self, gain: float) -> float:
         return -gain if self.scorer.definition.greater_is_better else gain

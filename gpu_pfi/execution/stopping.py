@@ -20,6 +20,7 @@ from gpu_pfi.execution.outcome import Outcome, Run
 from gpu_pfi.execution.progress import Progress
 from gpu_pfi.execution.record import recorded_options
 from gpu_pfi.execution.setup import bind_metrics
+from gpu_pfi.inference.evidence import Evidence
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.options import ROW_OPTIONS
 from gpu_pfi.results import Result
@@ -72,6 +73,8 @@ class _Latest:
     def __init__(self, n_features: int) -> None:
         self._importances = np.zeros(n_features)
         self._interval, self._ratio_reach = np.zeros((2, n_features, 2))
+        self._p_values = np.zeros(n_features)
+        self._evidence = np.zeros((len(Evidence._fields), n_features))
         self._reasons: dict[int, str | None] = {}
         self._unchanged = np.zeros(n_features, bool)
         self._largest: tuple[Result, float] | None = None
@@ -81,6 +84,7 @@ class _Latest:
         assert result.interval is not None and result.interval_reasons is not None
         self._importances[features] = result.importances_mean
         self._interval[features] = result.interval
+        self._p_values[features], self._evidence[:, features] = result.p_values, result._evidence
         ratios = result.ratio_interval
         self._ratio_reach[features] = result.interval if ratios is None else (ratios - 1) * loss
         for slot, (feature, name) in enumerate(
@@ -120,6 +124,8 @@ class _Latest:
             interval_reasons={data.names[at]: why for at, why in self._reasons.items() if why},
             ratio_interval=np.maximum(1 + self._ratio_reach / loss, 0) if loss > 0 else None,
             feature_rows=n_rows,
+            _p_values=self._p_values,
+            _evidence=self._evidence,
             options=recorded_options(call, result.metric) | scored,
         )
 

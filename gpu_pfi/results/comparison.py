@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-By: TypeAlias = Literal["metric", "model", "subgroup", "step"]
+By: TypeAlias = Literal["metric", "model", "subgroup", "fold", "step"]
 
 
 class Comparison(Pickled, Mapping[Any, Result]):
@@ -30,11 +30,11 @@ class Comparison(Pickled, Mapping[Any, Result]):
     Attributes
     ----------
     by
-        What the labels name: a "metric", "model", "subgroup" or training "step".
+        What the labels name: a "metric", "model", "subgroup", "fold" or training "step".
     per_metric
         True if each label has several metrics. A key is then `(label, metric)`.
     skipped
-        A mapping of each subgroup that could not be scored to the reason.
+        A mapping of each subgroup or fold that could not be scored to the reason.
 
     Methods
     -------
@@ -72,7 +72,7 @@ class Comparison(Pickled, Mapping[Any, Result]):
 
     @property
     def skipped(self) -> Mapping[Any, str]:
-        """The reason for each subgroup that could not be scored."""
+        """The reason for each subgroup or fold that could not be scored."""
         return MappingProxyType(self._skipped)
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.pickling import Pickled
 from gpu_pfi.results import display, plots
+from gpu_pfi.results.discoveries import benjamini_hochberg, check_fdr
 from gpu_pfi.results.keys import logger_keys
 from gpu_pfi.results.summary import Kind, Summary, check_kind, largest_first, scaled, shares, spread
 
@@ -48,7 +50,7 @@ class Result(Pickled):
     pos_label
         The class that the metric scored against the rest, or None.
     confidence
-        The level of the intervals. It and the next three are None unless it was passed.
+        The level of the intervals. It and the next four are None unless it was passed.
     interval
         (features, 2): the lower and upper bound of each mean importance. They are NaN where the
         rows cannot bear an interval.
@@ -56,6 +58,11 @@ class Result(Pickled):
         A dict of each feature whose bounds are NaN to the reason.
     ratio_interval
         (features, 2): the bounds of the ratio of shuffled to baseline loss, if that is above 0.
+    p_values
+        (features,): one-sided, for an importance above 0. One is below `a / 2` just when the
+        interval at `1 - a` is above 0. It is 1 for an unused feature, and NaN with no interval.
+    folds
+        From `cv_importance`, a `Comparison` of each fold's number to its result. Otherwise None.
     row_importances
         (rows, features): each row's part, if `per_row=True` was passed. Its weighted mean over the
         rows is `importances_mean`.
@@ -81,6 +88,8 @@ class Result(Pickled):
 
     Methods
     -------
+    select(fdr=0.1)
+        The features whose importance is above 0, at this false discovery rate.
     to_frame(kind="difference")
         A pandas table of the importances, as a "difference", "ratio" or "absolute" difference.
     to_dict(prefix="")
@@ -127,6 +136,11 @@ class Result(Pickled):
     engine_reason: str | None = None
     version: str | None = None
     options: dict[str, Any] | None = None
+    folds: Any = None
+    _p_values: HostArray | None = None
+
+    _evidence: HostArray | None = None
+    """What `cv_importance` pools. No pickle holds it, so its layout is free to change."""
 
     @property
     def importances(self) -> HostArray:
@@ -144,6 +158,33 @@ class Result(Pickled):
     def importances_std(self) -> HostArray:
         """The spread over repeats (ddof 0). It is shuffle noise, not a confidence interval."""
         return spread(self.importances)
+
+    @property
+    def p_values(self) -> HostArray | None:
+        """(features,): one-sided p-values for an importance above 0; None without an interval."""
+        if self.interval is not None and self._p_values is None:
+            raise ValueError(
+                "This result was pickled by a release of gpu_pfi that made no p-values, and its "
+                "intervals alone do not give them. Run the call again, or keep the features whose "
+                "interval[:, 0] is above 0."
+            )
+        return self._p_values
+
+    def select(self, fdr: float = 0.1) -> list[Hashable]:
+        """The features that the Benjamini-Hochberg procedure keeps, in the order of `features`.
+
+        Of these, a share of at most `fdr` is expected to have no importance. An unused feature or
+        one with no interval is never selected. The rows must be held out: on its training rows a
+        model relies on noise too.
+        """
+        check_fdr(fdr)
+        if (p_values := self.p_values) is None:
+            raise ValueError(
+                "select needs an interval, and this result has none. Run the call again with "
+                "confidence=0.95."
+            )
+        kept = benjamini_hochberg(p_values, fdr) & (self.importances_mean > 0)
+        return list(compress(self.features, kept))
 
     def to_frame(self, kind: Kind = "difference") -> "pd.DataFrame":
         """A pandas table indexed by feature, largest first.
@@ -216,6 +257,9 @@ class Result(Pickled):
         repeats. Boxes show the repeats themselves. `kind` is as in `to_frame`.
         """
         return plots.draw_result(summarise(self, kind), style=style, top=top, ax=ax)
+
+    def _state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_evidence"}
 
     def __repr__(self) -> str:
         return display.as_text(_describe(self), self.to_frame())
@@ -298,6 +342,8 @@ def _describe(result: Result) -> list[str]:
         by_reason.setdefault(reason, []).append(feature)
     for reason, features in by_reason.items():
         lines.append(f"No interval for {display.some_names(features)}: {reason}")
+    for fold, reason in ({} if result.folds is None else result.folds.skipped).items():
+        lines.append(f"Skipped fold {fold}: {reason}")
     if result.engine_reason:
         lines.append(f"No fast engine: {result.engine_reason}")
     return lines
@@ -308,6 +354,9 @@ def describe_run(result: Result) -> str:
     if result.feature_rows is not None:
         repeats = f"features stopped early from {result.feature_rows.min():,} rows"
     rows = display.count(result.n_rows, "row" if result.rows is None else "sampled row")
+    if result.folds is not None:
+        folds = display.count(len(result.folds), "fold")
+        rows = f"{display.count(result.n_rows, 'held-out row')} in {folds}"
     positive = "" if result.pos_label is None else f", positive class {result.pos_label}"
     return (
         f"baseline {result.baseline:.6g}{positive}, {rows}, {repeats}, "

@@ -1,0 +1,94 @@
+"""What the rows say about each importance, at any level: the source of intervals and p-values."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.inference.row_effects import Influence
+from gpu_pfi.inference.sample_size import sample_size, too_few_rows
+from gpu_pfi.metrics.base import RowLosses, Scorer
+
+
+class Evidence(NamedTuple):
+    """Each field has a float for each feature, so that the whole is also one array."""
+
+    used: HostArray
+    """0 where the feature cannot change a prediction, and otherwise 1."""
+
+    error: HostArray
+    skewness: HostArray
+    freedom: HostArray
+    """The `Moments` of the importance. The error is NaN where the sample bears no interval."""
+
+    ratio_error: HostArray
+    ratio_skewness: HostArray
+    ratio_freedom: HostArray
+
+    fall: HostArray
+    rise: HostArray
+    """The most that one of the rows takes from the importance, and the most that one adds."""
+
+    n_changed: HostArray
+
+    rows: HostArray
+    """The effective number of rows."""
+
+    few: HostArray
+    """The degrees of freedom of the few rows of a rare class or of great weight."""
+
+    largest_loss: HostArray
+    """Infinite for a loss with no bound."""
+
+    largest_effect: HostArray
+    """The most that any further row could move the importance; 0 for a loss with no bound."""
+
+    zero_one: HostArray
+    """1 if each loss is 0 or 1, and otherwise 0."""
+
+
+def gather_evidence(
+    scorer: Scorer, importances: HostArray, influences: Mapping[int, Influence]
+) -> tuple[Evidence, str | None]:
+    """Also return the reason why the sample bears no interval, or None.
+
+    `influences` lacks the features that cannot change a prediction.
+    """
+    assert isinstance(scorer, RowLosses)
+    size, run = sample_size(scorer), list(influences)
+    reason = too_few_rows(scorer, size)
+    found = Evidence(*np.zeros((len(Evidence._fields), len(importances))))
+    found.used[run] = 1
+    found.freedom[:] = found.ratio_freedom[:] = math.inf
+    found.rows[:], found.zero_one[:] = size.rows, scorer.zero_one
+    found.largest_loss[:] = math.inf if scorer.largest_loss is None else scorer.largest_loss
+    # The spread among a few rows may be small by chance, and then the kurtosis does not show them.
+    few = min(size.heavy_rows + 1, size.rows - 1)
+    found.few[:] = max(few if scorer.zero_one else min(few, size.rare_rows - 1), 1)
+    if reason:
+        found.error[run] = math.nan
+    if reason or not run:
+        return found, reason
+
+    of_differences, of_ratios, falls, rises, n_changed = zip(*influences.values(), strict=True)
+    found.error[run], found.skewness[run], found.freedom[run] = np.array(of_differences).T
+    found.ratio_error[run], found.ratio_skewness[run], found.ratio_freedom[run] = np.array(
+        of_ratios
+    ).T
+    found.n_changed[run] = n_changed
+    # Rows that all have the same effect have no spread, yet one with none may have been missed.
+    found.fall[run], found.rise[run] = np.maximum([falls, rises], abs(importances[run]) / size.rows)
+    if scorer.largest_loss is not None:
+        # One more row moves the importance once as a receiver and once as a donor.
+        receivers = size.rare_rows if scorer.pairwise else size.rows
+        found.largest_effect[run] = scorer.largest_loss * (1 / receivers + 1 / size.rows)
+
+    # Every pair holds a row of the rarer class, so those rows are a pairwise metric's sample.
+    n_rows = min(size.rows, size.rare_rows) if scorer.pairwise else size.rows
+    # The squared errors have the correction n / (n - 1) of all rows, and need that of these.
+    correction = math.sqrt(n_rows / (n_rows - 1) * (1 - 1 / size.n_rows))
+    found.error[:] *= correction
+    found.ratio_error[:] *= correction
+    return found, None
