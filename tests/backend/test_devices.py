@@ -24,10 +24,24 @@ def assert_as_on_the_host(model, data, y, device):
     np.testing.assert_allclose(found.scores, expected.scores, rtol=1e-6)
 
 
+SPIN = """
+extern "C" __global__ void spin(long long cycles) {
+    for (long long start = clock64(); clock64() - start < cycles;) {}
+}
+"""
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_the_users_stream_is_waited_for_and_stays_current(cupy, name):
+    model, ready, data = MODELS[name](), cupy.asarray(X), cupy.zeros(X.shape)
+    # Compiling and allocating would wait for the stream too, so a first call does those.
+    assert_as_on_the_host(model, ready, Y, "auto")
+    cupy.cuda.runtime.deviceSynchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        assert_as_on_the_host(MODELS[name](), cupy.asarray(X / 2) * 2, Y, "auto")
+        cupy.RawKernel(SPIN, "spin")((1,), (1,), (np.int64(10**9),))  # About half a second.
+        cupy.copyto(data, ready)
+        assert not stream.done
+        assert_as_on_the_host(model, data, Y, "auto")
         assert cupy.cuda.get_current_stream().ptr == stream.ptr
 
 

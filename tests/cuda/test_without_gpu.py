@@ -21,7 +21,7 @@ from tests.cuda import kernels
 
 pytestmark = pytest.mark.xdist_group("simulator")  # so that it runs once
 
-ARCHITECTURES = "sm_80", "sm_90"
+ARCHITECTURES = "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120"
 INTEGER_MODULES = "walk", "trace"
 """Their sums must not depend on order, and many cards are slow at float64."""
 
@@ -55,7 +55,7 @@ def test_every_kernel_compiles_and_keeps_its_values_in_registers(simulation, mon
     from gpu_pfi_kernels.cuda import compiled, cuda
 
     # Compiling a device function asks for the current card. Later cards read the same PTX.
-    card = SimpleNamespace(compute_capability=(8, 0))
+    card = SimpleNamespace(compute_capability=(7, 5))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: card)
     faults, every_kernel, (_, launches) = [], kernels.every_kernel(), simulation
     for name in sorted(every_kernel.keys() - kernels.CPU_ONLY):
