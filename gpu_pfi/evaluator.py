@@ -150,8 +150,11 @@ def prepare(X: Any, y: Any, options: OptionKeywords) -> Dataset:
 
 
 def _prepare_loader(loader: Any, y: Any, options: Options) -> Dataset:
-    found = gather(loader, y, options, lambda n_rows: sampled_rows(n_rows, options))
-    applied = replace(options, n_samples=None, **found.paired_options(options))
+    # Under `within` the sample depends on the labels, so it is drawn later, from all rows.
+    later = None if options.within is None else options.n_samples
+    now = options if later is None else replace(options, n_samples=None)
+    found = gather(loader, y, now, lambda n_rows: sampled_rows(n_rows, now))
+    applied = replace(options, n_samples=later, **found.paired_options(options))
     return replace(Dataset.checked(found.X, found.y, applied), rows=found.rows)
 
 

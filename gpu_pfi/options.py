@@ -197,6 +197,12 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
         require(holds, argument, getattr(given, argument), allowed)
     if given.conditional and given.exact:
         raise ValueError('conditional=True does not go with n_repeats="exact". Pass a number.')
+    if given.conditional and given.within is not None:
+        raise ValueError(
+            "within does not go with conditional=True, which chooses its own sets of rows to "
+            "shuffle among. Leave out one of them, or condition on each label's rows in turn with "
+            "compare_subgroups."
+        )
     if given.conditional and given.confidence:
         raise ValueError(
             "confidence does not go with conditional=True: the strata are fitted to the same rows, "

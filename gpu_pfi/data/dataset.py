@@ -10,6 +10,7 @@ from gpu_pfi.backend.devices import Device, Gpu, device_of
 from gpu_pfi.backend.memory import Budget
 from gpu_pfi.data import Table, as_table
 from gpu_pfi.data.features import Columns, resolve_features
+from gpu_pfi.data.partition import all_differ, all_equal
 from gpu_pfi.data.regions import Region, with_regions
 from gpu_pfi.data.targets import RowData, Targets, Unscorable
 from gpu_pfi.options import Options
@@ -55,6 +56,12 @@ class Dataset:
             check_enough_rows(table.n_rows)
             row_data = RowData.checked(y, options.sample_weight, table.n_rows).with_some_weight()
             row_data = row_data.with_options(options)
+        _check_donors(row_data)
+        if row_data.clusters is not None and all_equal(row_data.clusters):
+            raise ValueError(
+                "clusters has the same label in every row, and one cluster shows nothing of how "
+                "clusters differ. Pass each row's own customer, query or the like, or leave it out."
+            )
         regions: list[Region] = []
         names, groups = resolve_features(options.features, table, options.feature_names, regions)
         return Dataset(options, with_regions(table, regions), row_data, names, groups, table.n_rows)
@@ -64,7 +71,9 @@ class Dataset:
             table, row_data = self.table.take(rows), self.row_data.take(rows)
             if row_data.weights is not None and not row_data.weights.any():
                 raise Unscorable("sample_weight is 0 in all the rows chosen. Choose more rows.")
-        return replace(self, table=table, row_data=row_data, n_rows=len(rows))
+        taken = replace(self, table=table, row_data=row_data, n_rows=len(rows))
+        _check_donors(row_data)
+        return taken
 
     def keep(self, key: Hashable, device: Device, make: Callable[[], Kept]) -> Kept:
         """What `make` returns, which is made once for each key and device."""
@@ -114,6 +123,14 @@ def target_column(
         return None
     columns = Columns(table, feature_names)
     return columns.find(y, "y") if isinstance(y, str) or columns.is_name(y) else None
+
+
+def _check_donors(row_data: RowData) -> None:
+    if row_data.within is not None and all_differ(row_data.within):
+        raise Unscorable(
+            f"within has another label in each of the {len(row_data.within):,} rows, so nothing "
+            "can be shuffled. Pass labels that rows share, such as days in place of times."
+        )
 
 
 def check_enough_rows(n_rows: int) -> None:

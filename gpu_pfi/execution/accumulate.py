@@ -16,6 +16,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_host
 from gpu_pfi.backend.memory import TooLittleMemory
 from gpu_pfi.backend.threads import blocks, in_order
+from gpu_pfi.data.partition import strata_of
 from gpu_pfi.engines.base import Engine, Predict, Predictions, Tile
 from gpu_pfi.errors import is_out_of_memory
 from gpu_pfi.execution.tiling import Plan, make_plan, split_variants
@@ -84,7 +85,7 @@ def accumulate(
             threads = engine.threads(sums.size * n_rows)
             _log_pass(engine, "fused", Tile(len(variants), n_rows), threads)
             advance(len(variants) * n_rows)
-            return Totals(dict.fromkeys(range(len(scorers)), sums))
+            return Totals(dict.fromkeys(range(len(scorers)), _by_feature(sums, donors, variants)))
     while True:
         try:
             plan = make_plan(engine, donors, scorers, len(variants), n_rows)
@@ -94,6 +95,26 @@ def accumulate(
         except Exception as error:
             if not _make_room(engine, error, n_rows, len(variants)):
                 raise
+
+
+def _by_feature(sums: HostArray, donors: Donors, variants: Variants) -> HostArray:
+    """For "exact", a feature's variants become one, with their expected sums."""
+    if not donors.averaged:
+        return sums
+    starts = [at.start for _, at in variants.runs()]
+    return np.asarray(np.add.reduceat(sums * variants.share[:, None], starts))
+
+
+def _mean_receiver(scorer: Scorer) -> Array | float:
+    """The `donated_centre` of "exact": for each row, the mean over all that it may give to."""
+    assert isinstance(scorer, RowLosses)
+    targets = scorer.targets
+    strata = strata_of(targets.row_data.within, scorer.device)
+    if strata is None:
+        return targets.total_weight / targets.n_rows
+    weights = targets.weights if len(targets.weights) else scorer.device.xp.ones(targets.n_rows)
+    centre = scorer.centre * weights
+    return strata.without_own(strata.sums(centre)[strata.labels], centre)
 
 
 def _log_pass(engine: Engine, kernel: str, tile: Tile, threads: int) -> None:
@@ -132,6 +153,7 @@ def _in_closed_form(
         sums = [to_host(scorer.sums(form.margins[None], rows))]
         if by_row:
             errors = abs(form.margins - targets.truth)
+            mean_weight = _mean_receiver(scorer)
             baseline = (errors**2 if scorer.definition.loss == "squared" else errors).mean(axis=0)
         for slot, feature in enumerate(features.tolist()):
             given = donors.contributions
@@ -139,7 +161,6 @@ def _in_closed_form(
             found = form.expected(scorer.definition.loss, targets, feature, given, by_row)
             sums.append(found.sums[None])
             if by_row:
-                mean_weight = targets.total_weight / targets.n_rows
                 own = RowEffects(found.received, found.donated, mean_weight, None)
                 effects.append((feature, baseline, own))
         totals.sums[number], totals.effects[number] = np.concatenate(sums), effects
@@ -208,17 +229,10 @@ class _Pass:
                         self._add(at, scores)
         sums, xp = {n: to_host(total) for n, total in self._totals.items()}, device.xp
         return Totals(
-            {number: self._by_feature(total) for number, total in sums.items()},
+            {n: _by_feature(total, self._donors, self._variants) for n, total in sums.items()},
             {key: xp.concatenate([each[key] for each in kept]) for key in self._gathered if kept},
             {n: self._effects(n, tally, sums[n]) for n, tally in enumerate(self._tallies)},
         )
-
-    def _by_feature(self, sums: HostArray) -> HostArray:
-        """For "exact", a feature's variants become one, with their expected sums."""
-        if not self._donors.exact:
-            return sums
-        starts = [at.start for _, at in self._variants.runs()]
-        return np.asarray(np.add.reduceat(sums * self._variants.share[:, None], starts))
 
     def _effects(self, number: int, tally: RowTally, totals: HostArray) -> Effects:
         scorer, sums = self._scorers[number], tally.sums
@@ -239,14 +253,14 @@ class _Pass:
             return credited / donors.n_repeats
 
         runs, squares = variants.runs()[1:], sums.squares.sum(axis=1).tolist()
-        mean_weight = targets.total_weight / donors.n_rows
+        mean_weight = _mean_receiver(scorer) if donors.averaged else 0.0
         for slot, (feature, at) in enumerate(runs):
             if isinstance(donors, EveryValue):
                 # A donor's effect is that of giving its value to all rows, which the sums hold.
                 changes = tally.scale * (totals[at] - totals[0]).sum(axis=1) / donors.n_rows
                 donated = device.put(changes)[device.put(donors.distinct[feature].positions())]
                 effects = RowEffects(sums.received[slot], donated, mean_weight, None)
-            elif donors.exact:
+            elif donors.averaged:
                 effects = RowEffects(sums.received[slot], sums.donated[slot], mean_weight, None)
             else:
                 like = at if donors.bytes_per_variant else runs[0][1]  # else all share their donors

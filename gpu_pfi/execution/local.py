@@ -16,7 +16,7 @@ from gpu_pfi.engines.stacked.calling import Call, Caller, answer_shuffles
 from gpu_pfi.engines.stacked.engine import not_finite
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.execution.accumulate import accumulate
-from gpu_pfi.execution.exact import exact_donors
+from gpu_pfi.execution.exact import exact_donors, with_mates
 from gpu_pfi.execution.outcome import Outcome, Route, report_route
 from gpu_pfi.execution.progress import Progress
 from gpu_pfi.execution.setup import bind_metrics, device_for, make_job, memory_limit
@@ -44,11 +44,12 @@ def run_locally(parsed: ParsedModel, data: Dataset, progress: Progress) -> list[
 def _run_engine(
     parsed: ParsedModel, job: Job, scorers: Sequence[Scorer], progress: Progress
 ) -> list[Outcome]:
-    data, (engine, refusal) = job.data, build(parsed, job)
+    data, (job, mates) = job.data, with_mates(job)
+    engine, refusal = build(parsed, job)
     route = report_route(job.device.name, engine.name, refusal)
     engine.choose_batching(data.n_rows)
     if data.options.exact:
-        donors = exact_donors(engine, scorers, data.n_rows)
+        donors = exact_donors(engine, scorers, data.n_rows, mates)
     else:
         donors = choose_shuffles(data, job.device, engine.job.budget)
     outcomes, rows = [Outcome(scorer, data, route) for scorer in scorers], slice(0, data.n_rows)

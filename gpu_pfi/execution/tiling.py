@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpu_pfi.backend.threads import blocks
 from gpu_pfi.engines.base import Engine, Tile
+from gpu_pfi.inference.dependence import Dependence
 from gpu_pfi.inference.row_effects import RowTally
 from gpu_pfi.metrics.base import Scorer, SumScorer, WholeScorer
 from gpu_pfi.shuffles.donors import Donors, Variants
@@ -49,6 +50,8 @@ def features_in_a_pass(engine: Engine, donors: Donors, scorers: Sequence[Scorer]
     if job.data.options.by_row:
         effects = RowTally.BYTES_PER_ROW * n_rows * len(scorers)
         job.budget.reserve(3 * effects)  # The baseline's losses, and one feature's finishing.
+        if job.data.row_data.within is not None or job.data.row_data.clusters is not None:
+            job.budget.reserve(Dependence.BYTES_PER_ROW * n_rows * len(scorers))
         each += effects
         most = _worth_keeping(engine, TALLY_NANOSECONDS) / per_feature
         most = max(most, KEPT_ANYWAY[job.device.kind] / n_rows / 2)

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.data.targets import Targets
+from gpu_pfi.inference.dependence import Dependence
 from gpu_pfi.metrics.base import Distances, RowLosses
 from gpu_pfi.shuffles.donors import BASELINE, Variants
 from gpu_pfi_kernels.sums import RowSums, sum_rows
@@ -103,7 +104,8 @@ class Moments(NamedTuple):
 
 
 class Influence(NamedTuple):
-    """What the rows say about one feature, in the metric's units."""
+    """What the rows say about one feature, in the metric's units. Under `clusters`, the fields
+    take each cluster for one row."""
 
     difference: Moments
     """The moments of the importance."""
@@ -127,15 +129,16 @@ class RowInfluences:
     def __init__(self, losses: RowLosses, targets: Targets, baseline: Array, loss: float) -> None:
         """`baseline` has each row's loss, and `loss` is the metric's distance from its best."""
         self._losses, self._targets, self._baseline = losses, targets, baseline
-        self._centre = self._weighted(losses.centre)
+        self._centre, self._dependence = self._weighted(losses.centre), Dependence(targets)
         mean = losses.mean_change(float(targets.mean(baseline)))
         self._rounding = ROUNDING * abs(mean) * targets.total_weight / targets.n_rows
         # The baseline loss is minus the importance of a change that takes away every row's loss.
         slope, own = losses.slopes(baseline, -mean)
         # The rows' losses of several targets may be their sum, where the metric is their mean.
         unit = mean if targets.n_targets > 1 else loss
-        self._on_loss = self._weighted(slope * (baseline - mean * losses.centre) - own)
-        """Each row's influence on the baseline loss, as a share of it."""
+        on_loss = self._weighted(slope * (baseline - mean * losses.centre) - own)
+        self._on_loss = self._dependence.by_unit(on_loss)
+        """Each row's or cluster's influence on the baseline loss, as a share of it."""
         self._on_loss *= 1 / unit if unit > 0 else 0.0
 
     def summarise(self, effects: RowEffects, importance: float, n_repeats: int) -> Influence:
@@ -143,29 +146,33 @@ class RowInfluences:
 
         A row's influence is its effect as a receiver plus its effect as a donor, each less its
         expected value and times the metric's slope. The variance is the influences' sum of
-        squares, less the noise of the shuffles that it counts twice.
+        squares, less the noise of the shuffles that it counts twice. A cluster's influence is the
+        sum of its rows'.
         """
-        losses, targets, n_rows = self._losses, self._targets, self._targets.n_rows
+        losses, targets, dependence = self._losses, self._targets, self._dependence
         received = self._weighted(effects.received)
         change = losses.mean_change(float(received.sum()) / targets.total_weight)
         slope, own = losses.slopes(self._baseline, change)
-        n_changed = int(targets.device.xp.count_nonzero(abs(received) > self._rounding))
+        changed = dependence.by_unit(abs(received) > self._rounding)
+        n_units, n_changed = len(changed), int(targets.device.xp.count_nonzero(changed))
 
         # `receiving` and `giving` are the two parts of each influence, times the total weight.
         receiving = received - change * self._centre
         noise = floor = 0.0
         if effects.squares is not None:
-            spread = slope * slope * (effects.squares - _dot(received, received))
-            noise = (spread + slope * slope * _dot(receiving, receiving)) / n_repeats
+            spread = effects.squares - _dot(received, received)
+            noise = slope * slope * dependence.twice_counted(receiving, spread) / n_repeats
             # What the shuffles alone leave uncertain is a floor: the noise is itself an estimate.
             # One repeat cannot tell it from the rows' own spread, so it takes both.
-            floor = spread / (n_repeats - 1) / 2 if n_repeats > 1 else noise / 2
+            floor = slope * slope * spread / (n_repeats - 1) / 2 if n_repeats > 1 else noise / 2
         giving = effects.donated - change * effects.donated_centre
+        receiving, giving = dependence.within_strata(receiving, giving)
         if slope != 1:
             receiving *= slope
             giving *= slope
         if not isinstance(own, float):
             receiving += self._weighted(own)
+        receiving, giving = dependence.by_unit(receiving), dependence.by_unit(giving)
         fall = -float(receiving.min()) - float(giving.min())
         rise = float(receiving.max()) + float(giving.max())
         if 0 < rise < SMALLEST:
@@ -174,13 +181,13 @@ class RowInfluences:
         def moments(influences: Array) -> Moments:
             squares = influences * influences
             second = float(squares.sum())
-            variance = max(second * n_rows / max(n_rows - 1, 1) - noise, floor, 0.0)
+            variance = max(second * n_units / max(n_units - 1, 1) - noise, floor, 0.0)
             error = math.sqrt(variance) / targets.total_weight
             if not SMALLEST**2 < second < math.inf:
                 return Moments(error, 0.0, math.inf)
             squares *= 1 / second  # Fourth powers then neither overflow nor vanish.
             skewness = _dot(squares, influences) / math.sqrt(second)
-            excess = _dot(squares, squares) - 1 / n_rows
+            excess = _dot(squares, squares) - 1 / n_units
             return Moments(error, skewness, 2 / excess if excess > 0 else math.inf)
 
         # The sums are made in place, since each array is as long as the data.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray
+from gpu_pfi.backend.arrays import Array, HostArray, namespace
 from gpu_pfi.backend.devices import Device
 from gpu_pfi_kernels.permutations import LARGEST_SHUFFLED, permute
 
@@ -57,7 +57,12 @@ class Donors(ABC):
     """The rows that receive. A table may have more rows, which only give."""
 
     n_repeats: int
+
     exact = False
+    """Whether engines are to expect the donors of "exact", which may be one row for all."""
+
+    averaged = False
+    """Whether a feature's variants, by their shares, make one expected value."""
 
     bytes_per_variant = 0
     """What a `Draw` holds for each of its variants."""
@@ -158,17 +163,27 @@ class WithinStrata(Donors):
         table = xp.empty((used + sum(at.stop - at.start for _, at in strata), self.n_rows), "i8")
         table[:used] = shuffles
         for labels, at in strata:
-            labels = device.put(labels)
-            sizes = xp.bincount(labels)
-            ends, following = xp.cumsum(sizes), xp.arange(1, self.n_rows + 1)
-            following[ends - 1] = ends - sizes
+            cycle = cycles(device.put(labels))
             for variant in range(at.start, at.stop):
-                # A uniform order of all rows holds a uniform order of each stratum.
-                order = shuffles[int(sources[variant])]
-                order = order[xp.argsort(labels[order], kind="stable")]
-                table[used][order] = order[following]
+                cycle(shuffles[int(sources[variant])], table[used])
                 sources[variant], used = used, used + 1
         return Draw(sources, lambda rows: device.put(table[:, rows]))
+
+
+def cycles(labels: Array) -> Callable[[Array, Array], None]:
+    """A function of a shuffle and an array, which it fills with donors that make one random cycle
+    of each label's rows. The labels run from 0 with no gaps."""
+    xp = namespace(labels)
+    sizes = xp.bincount(labels)
+    ends, following = xp.cumsum(sizes), xp.arange(1, len(labels) + 1)
+    following[ends - 1] = ends - sizes
+
+    def cycle(shuffle: Array, donors: Array) -> None:
+        # A uniform order of all rows holds a uniform order of each stratum.
+        order = shuffle[xp.argsort(labels[shuffle], kind="stable")]
+        donors[order] = order[following]
+
+    return cycle
 
 
 class Distinct(NamedTuple):
@@ -187,7 +202,7 @@ class EveryValue(Donors):
     """The limit of infinitely many repeats: each distinct value in turn is given to all rows."""
 
     n_repeats = 1
-    exact = True
+    exact = averaged = True
 
     def __init__(self, n_rows: int, distinct: dict[int, Distinct], device: Device) -> None:
         self.n_rows, self.distinct, self._device = n_rows, distinct, device
@@ -219,7 +234,7 @@ class EveryShift(Donors):
     """
 
     n_repeats = 1
-    exact = True
+    exact = averaged = True
 
     def __init__(self, n_rows: int, device: Device) -> None:
         self.n_rows, self._device = n_rows, device
@@ -253,7 +268,7 @@ class EveryRow(Donors):
     """
 
     n_repeats = 1
-    exact = True
+    exact = averaged = True
 
     def __init__(self, n_rows: int, contributions: HostArray | None = None) -> None:
         self.n_rows, self.contributions = n_rows, contributions

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, is_sparse, to_host
 from gpu_pfi.backend.threads import blocks
+from gpu_pfi.data.partition import strata_of
 from gpu_pfi.data.targets import Loss, Targets
 from gpu_pfi.engines.base import ClosedForm, Job, spread
 from gpu_pfi.engines.covering import UNMIXED, Examples
@@ -175,8 +176,11 @@ class LinearEngine(MarginEngine):
         if self.head.link is not links.identity:
             return None
         # The margins, and a feature's contributions, errors and losses, with their sorting.
-        self.job.budget.require(8 * (7 * self.n_outputs + 12) * self.job.table.n_rows)
-        return AdditiveClosedForm(self._shared_contribution if self._seen else self.contribution)
+        strata = strata_of(self.job.data.row_data.within, self.device)
+        n_arrays = 7 * self.n_outputs + (12 if strata is None else 28)
+        self.job.budget.require(8 * n_arrays * self.job.table.n_rows)
+        contributions = self._shared_contribution if self._seen else self.contribution
+        return AdditiveClosedForm(contributions, strata)
 
     def _shared_contribution(self, feature: int | None) -> Array:
         """As `contribution`, but counted from the same zero on every worker."""

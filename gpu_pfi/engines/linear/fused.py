@@ -8,6 +8,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_host
 from gpu_pfi.backend.threads import blocks, in_order
+from gpu_pfi.data.partition import Partition
 from gpu_pfi.data.targets import Loss, Targets
 from gpu_pfi.engines.base import Expected, Job
 from gpu_pfi.shuffles.donors import SharedDonors
@@ -59,8 +60,10 @@ class AdditiveClosedForm:
     """With a donor, a row's error is its error without the feature plus the donor's contribution.
     So the mean over donors needs only their moments, or their order."""
 
-    def __init__(self, contributions: Callable[[int | None], Array]) -> None:
-        self.contributions = contributions
+    def __init__(
+        self, contributions: Callable[[int | None], Array], strata: Partition | None
+    ) -> None:
+        self.contributions, self._strata = contributions, strata
 
     @cached_property
     def margins(self) -> Array:
@@ -76,9 +79,16 @@ class AdditiveClosedForm:
         weights = targets.weights[:n_rows] if len(targets.weights) else xp.ones(n_rows)
         errors = self.margins - targets.truth[:, :n_rows]
         before, rest = errors**2 if loss == "squared" else abs(errors), errors - own
-        after = _mean_losses(loss, rest, donors, xp.ones(donors.shape[1]))
-        donated = None
-        if by_row:
+        strata, donated = self._strata, None
+        if strata is None:
+            after = _mean_losses(loss, rest, donors, xp.ones(donors.shape[1]))
+        else:
+            after = _losses_within(loss, rest, own, xp.ones(n_rows), strata)
+        if by_row and strata is not None:
+            lost = before.mean(axis=0) * weights
+            donated = _losses_within(loss, own, rest, weights, strata).mean(axis=0)
+            donated -= strata.without_own(strata.sums(lost)[strata.labels], lost)
+        elif by_row:
             given = _mean_losses(loss, own, rest, weights) * weights.sum()
             donated = (given.mean(axis=0) - (before * weights).sum(axis=1).mean()) / n_rows
         return Expected(
@@ -102,3 +112,31 @@ def _mean_losses(loss: Loss, own: Array, others: Array, weights: Array) -> Array
         moment = xp.concatenate([zero, (theirs * shares)[order].cumsum()])[negative]
         mine[...] = mine * (1 - 2 * share) - 2 * moment
     return own
+
+
+def _losses_within(
+    loss: Loss, own: Array, others: Array, weights: Array, strata: Partition
+) -> Array:
+    """For each of `own`, the mean over the other rows of its stratum of their weight times the
+    loss of the sum with their `others`; by target."""
+    xp, labels, totals = namespace(own), strata.labels, strata.sums(weights)
+    means, zeros, weight = xp.empty(own.shape), xp.zeros(len(labels)), totals[labels]
+    for target, (mine, theirs) in enumerate(zip(own, others, strict=True)):
+        centres = (strata.sums(theirs * weights) / xp.where(totals > 0, totals, 1))[labels]
+        mine, theirs = mine + centres, theirs - centres
+        if loss == "squared":
+            itself = (mine + theirs) ** 2
+            summed = weight * mine**2 + strata.sums(weights * theirs**2)[labels]
+        else:
+            # One order holds each stratum's others, and the points below which a sum is negative.
+            itself, values = abs(mine + theirs), xp.concatenate([theirs, -mine])
+            order = xp.lexsort(xp.stack([values, xp.concatenate([labels, labels])]))
+            places = xp.argsort(order)[len(labels) :]
+            below, moment = (
+                xp.concatenate([each, zeros])[order].cumsum()[places]
+                for each in (weights, weights * theirs)
+            )
+            below -= (totals.cumsum() - totals)[labels]  # The earlier strata's moments are 0.
+            summed = mine * (weight - 2 * below) - 2 * moment
+        means[target] = strata.without_own(summed, weights * itself)
+    return means
