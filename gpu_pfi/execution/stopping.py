@@ -187,7 +187,7 @@ def _whole_size(size: float, data: Dataset) -> int:
 def _round(data: Dataset, features: HostArray, size: int) -> Dataset:
     """One shuffle of many rows narrows an interval more than several shuffles of fewer."""
     given = data.options
-    rows = sampled_rows(data.n_rows, replace(given, n_samples=size))
+    rows = sampled_rows(data.n_rows, replace(given, n_samples=size), data.row_data.within)
     if rows is not None:
         data = replace(data.take(rows), rows=rows if data.rows is None else data.rows[rows])
     return replace(

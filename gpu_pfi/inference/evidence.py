@@ -46,7 +46,8 @@ class Evidence(NamedTuple):
     """The most that any further row could move the importance; 0 for a loss with no bound."""
 
     zero_one: HostArray
-    """1 if each loss is 0 or 1, and otherwise 0."""
+    """The share of `largest_effect` that even the weakest feature may have: 0 unless each loss is
+    0 or 1, and then 1, or one row's share of a cluster."""
 
 
 def gather_evidence(
@@ -62,7 +63,7 @@ def gather_evidence(
     found = Evidence(*np.zeros((len(Evidence._fields), len(importances))))
     found.used[run] = 1
     found.freedom[:] = found.ratio_freedom[:] = math.inf
-    found.rows[:], found.zero_one[:] = size.rows, scorer.zero_one
+    found.rows[:], found.zero_one[:] = size.rows, scorer.zero_one / size.cluster_size
     found.largest_loss[:] = math.inf if scorer.largest_loss is None else scorer.largest_loss
     # The spread among a few rows may be small by chance, and then the kurtosis does not show them.
     few = min(size.heavy_rows + 1, size.rows - 1)

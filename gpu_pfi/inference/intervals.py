@@ -126,7 +126,7 @@ def _bounds(
 
 def _one_missed_row(evidence: Evidence) -> HostArray:
     """(features, 2): the room below and above the estimate for each row that may be missed."""
-    unknown = (evidence.zero_one > 0) | (evidence.n_changed < FEWEST_CHANGED)
+    unknown = np.maximum(evidence.zero_one, evidence.n_changed < FEWEST_CHANGED)
     seen = MISSED_ROWS * np.column_stack([evidence.fall, evidence.rise])
     return np.asarray(np.maximum(seen, (unknown * evidence.largest_effect)[:, None]))
 
@@ -177,8 +177,8 @@ def _no_evidence(n_changed: float, bounded: bool, lower: float, upper: float) ->
         )
     if not bounded and n_changed < FEWEST_CHANGED:
         return (
-            f"The shuffles changed the loss of fewer than {FEWEST_CHANGED} rows. Pass more rows, "
-            "or more n_repeats."
+            f"The shuffles changed the loss of fewer than {FEWEST_CHANGED} rows or clusters. Pass "
+            "more rows, or more n_repeats."
         )
     if lower == upper:
         return "The metric does not vary with these rows, as when y is constant. Pass other rows."
