@@ -67,6 +67,9 @@ class Job:
         options = self.data.options
         self.groups, self.names, self.n_jobs = self.data.groups, self.data.names, options.n_threads
         self.batch_size: int | None = options.batch_size and int(options.batch_size)
+        self.offset, self.unseen = self.data.row_data.offset, self.data.row_data.unseen
+        """What each row brings to the model beside X. A part's table may have further rows, which
+        only give values; positions among those wrap around."""
 
     def on_device(self) -> "Job":
         return replace(self, table=self.data.table_on(self.device, self.budget))
@@ -247,3 +250,10 @@ def with_scores(outputs: frozenset[Output], model: Model) -> frozenset[Output]:
     """For a check: labels show few errors, so a model's scores are compared too if it has any."""
     scores: list[Output] = [each for each in ("probability", "decision") if each in model.outputs]
     return outputs | set(scores[:1]) if outputs == {"label"} else outputs
+
+
+def comparable(output: Output, theirs: HostArray, ours: HostArray) -> tuple[HostArray, HostArray]:
+    """For a check: two classes may have a column each, or one for the second."""
+    if output != "value" and {theirs.shape[1], ours.shape[1]} == {1, 2}:
+        return theirs[:, -1:], ours[:, -1:]
+    return theirs, ours

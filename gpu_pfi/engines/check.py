@@ -1,6 +1,6 @@
 """The check, made on every call, that a shortcut gives the model's own predictions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ from gpu_pfi.backend.devices import Workspace
 from gpu_pfi.backend.threads import blocks, one_openmp_thread
 from gpu_pfi.data import Table
 from gpu_pfi.engines.agreement import agree
-from gpu_pfi.engines.base import Job, Predictions, spread, with_scores
+from gpu_pfi.engines.base import Job, Predictions, comparable, spread, with_scores
 from gpu_pfi.engines.covering import MISSING, Mixture, cover
 from gpu_pfi.engines.margins import MarginEngine, outputs_of
+from gpu_pfi.engines.row_inputs import predicting
 from gpu_pfi.engines.steps.workers import run_same_features_everywhere
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import Model, Output
@@ -66,15 +67,32 @@ def check_engine(engine: MarginEngine, model: Model, table: Table) -> None:
     del margins
     engine.workspace = Workspace(engine.device)  # The run's plan does not count these buffers.
 
-    outputs = with_scores(job.outputs, model)
-    own = _predict(model, table, shuffled.parts(min(job.batch_size or room, room)), outputs)
+    outputs, (predict, inputs) = with_scores(job.outputs, model), predicting(job, model)
+
+    def compare(inputs: HostArray | None, margins: HostArray) -> None:
+        parts = shuffled.parts(min(job.batch_size or room, room))
+        _compare(engine, _predict(model, table, parts, outputs, predict, inputs), margins)
+
+    if inputs is not None:
+        if job.offset is not None:  # The spread of the offsets could hide an error of the trees.
+            compare(np.broadcast_to(0.0, inputs.shape), expected.copy())
+        margins, rows = engine.device.put(expected), mixture.rows[shuffled.picked] % len(inputs)
+        engine.apply_row_inputs(margins, engine.device.put(rows))
+        expected = to_host(margins)
+    compare(inputs, expected)
+    if engine.owners_were_run:
+        run_same_features_everywhere(engine)
+
+
+def _compare(engine: MarginEngine, own: Predictions, expected: HostArray) -> None:
+    """`own` has the model's predictions, and `expected` the engine's margins, which are used up."""
     with np.errstate(all="ignore"):
         clear = _has_clear_label(expected.copy(), engine.head)
-        made = outputs_of(expected, engine.head, outputs)
+        made = outputs_of(expected, engine.head, frozenset(own))
     # A linear model may multiply float32 rows in float32, and add a float64 intercept.
     precision = np.float32 if engine.encoded.dtype == np.float32 else engine.head.dtype
-    for output in sorted(outputs, key="label".__eq__):
-        theirs, ours = _comparable(output, own[output], made[output][0].T)
+    for output in sorted(own, key="label".__eq__):
+        theirs, ours = comparable(output, own[output], made[output][0].T)
         if output == "label" and theirs.shape == ours.shape:
             theirs, ours = theirs[clear], ours[clear]
         if agree(theirs, ours, precision):
@@ -82,8 +100,6 @@ def check_engine(engine: MarginEngine, model: Model, table: Table) -> None:
         if agree(theirs, ours, precision, by_size=True) or engine.terms_cancel():
             raise Unsupported("its own rounding is large beside the spread of its predictions")
         raise EngineFailure(f"its {output} output differs from the model's own on some rows")
-    if engine.owners_were_run:
-        run_same_features_everywhere(engine)
 
 
 def _covering_rows(engine: MarginEngine) -> tuple[Mixture, int]:
@@ -138,9 +154,11 @@ def _shuffled_rows(
 
 
 def _predict(
-    model: Model, table: Table, mixtures: Iterable[Mixture], outputs: frozenset[Output]
-) -> Predictions:
-    parts = []
+    model: Model, table: Table, mixtures: Iterable[Mixture], outputs: frozenset[Output],
+    predict: Callable[..., Predictions] | None = None, inputs: HostArray | None = None,
+) -> Predictions:  # fmt: skip
+    """`predict` and `inputs` are from `predicting`. Without them the model gets X alone."""
+    parts, predict = [], predict or model.predict
     # So few rows need no OpenMP threads, which would spin on beside the run's own.
     with model.predicting(), one_openmp_thread(), np.errstate(all="ignore"):
         for mixture in mixtures:
@@ -150,8 +168,9 @@ def _predict(
             # A mixed frame is a private copy already, and a second would take as long again.
             every = slice(0, rows.n_rows)
             given = nullcontext(rows.view(every)) if rows.indexed else rows.stack(every).swapped([])
+            beside = () if inputs is None else (inputs[mixture.rows % len(inputs)],)
             with given as X:
-                parts.append({k: to_host(v) for k, v in model.predict(X, outputs).items()})
+                parts.append({k: to_host(v) for k, v in predict(X, outputs, *beside).items()})
     return {output: np.concatenate([part[output] for part in parts]) for output in outputs}
 
 
@@ -195,11 +214,4 @@ def predict_alike(
 
 def _all_agree(theirs: Predictions, ours: Predictions) -> bool:
     outputs = theirs.keys() - {"label"} or theirs.keys()
-    return all(agree(*_comparable(each, theirs[each], ours[each])) for each in outputs)
-
-
-def _comparable(output: Output, theirs: HostArray, ours: HostArray) -> tuple[HostArray, HostArray]:
-    """Two classes may have a column each, or one for the second."""
-    if output != "value" and {theirs.shape[1], ours.shape[1]} == {1, 2}:
-        return theirs[:, -1:], ours[:, -1:]
-    return theirs, ours
+    return all(agree(*comparable(each, theirs[each], ours[each])) for each in outputs)

@@ -57,6 +57,11 @@ class MarginEngine(Engine):
         self.owners_were_run = split is not None and not split.layout.is_source
         self.extremes = Extremes(job.device)
         self._transformed_bytes = TRANSFORMED_BYTES * len(self.sources) if self._transform else 0
+        self._offset = None
+        if job.offset is not None:
+            with np.errstate(over="ignore"):
+                self._offset = job.device.put(job.offset.T, form.head.dtype)
+            job.budget.reserve(self._offset.nbytes)
 
     def encoder(self, columns: HostArray) -> tuple[Callable[[Any], Array], int]:
         """What encodes raw rows, and the bytes that it needs for each."""
@@ -76,6 +81,14 @@ class MarginEngine(Engine):
         if whole is None:
             return self.encoded.of(mixture.of(self.job.table))
         return put(whole[put(mixture.origins(self.sources)), put(np.arange(whole.shape[1]))])
+
+    def encode_tile(self, rows: slice, donors: Array) -> tuple[Array, int, Array]:
+        return self.encoded.around(rows, donors)
+
+    def apply_row_inputs(self, margins: Array, rows: slice | Array) -> None:
+        """Change the margins of these receiving rows by what they bring beside X."""
+        if self._offset is not None:
+            margins += self._offset[:, rows]
 
     def terms_cancel(self) -> bool:
         """Whether they cancel so far that the model's own rounding shows in its margins."""
@@ -122,7 +135,8 @@ class MarginEngine(Engine):
 
         def predict(rows: slice, donors: Array) -> Predictions:
             margins = self.empty_margins(len(variants), rows.stop - rows.start)
-            fill(*self.encoded.around(rows, donors), margins)
+            fill(*self.encode_tile(rows, donors), margins)
+            self.apply_row_inputs(margins, rows)
             return outputs_of(margins, self.head, self.job.outputs)
 
         return predict

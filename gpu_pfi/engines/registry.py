@@ -9,6 +9,7 @@ from gpu_pfi.engines.base import Engine, Job, WrapperRefusal
 from gpu_pfi.engines.composed.builder import composed_engine
 from gpu_pfi.engines.distances.builder import kernel_engine, neighbours_engine
 from gpu_pfi.engines.forest.engine import ForestEngine
+from gpu_pfi.engines.forest.out_of_bag import out_of_bag_engine
 from gpu_pfi.engines.from_form import from_form
 from gpu_pfi.engines.linear.sparse import linear_engine
 from gpu_pfi.engines.networks.builder import network_engine
@@ -38,7 +39,7 @@ class Built(NamedTuple):
 def build(parsed: ParsedModel, job: Job) -> Built:
     """The first engine that `job.engine` allows and that serves. Raises `Unsupported` if none."""
     refusals: dict[str, Unsupported] = {}
-    for name, builder in ENGINES:
+    for name, builder in ENGINES if job.unseen is None else OUT_OF_BAG_ENGINES:
         if name != ANY and job.engine not in ("auto", name):
             continue
         try:
@@ -87,3 +88,10 @@ ENGINES: list[tuple[str, Builder]] = [
     ("stacked", _stacked),
 ]
 """The fastest first. The names are those that `engine=` takes."""
+
+OUT_OF_BAG_ENGINES: list[tuple[str, Builder]] = [
+    ("forest", out_of_bag_engine),
+    (ANY, partial(steps_engine, _build_part)),
+    ("stacked", _stacked),
+]
+"""Those that can ask other trees for each row."""

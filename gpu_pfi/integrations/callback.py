@@ -110,6 +110,14 @@ class Recorder(Pickled):
                 self.on_result(step, answer)
         return answer
 
+    def _require_offset(self, name: str) -> None:
+        """For a training that has an offset, which its library calls `name`."""
+        if self._options.get("offset") is None:
+            raise ValueError(
+                f"The model is trained with {name}, so its predictions need one too. Pass the "
+                f"callback offset=, with the {name} of each of its own rows."
+            )
+
     def _apart(self, work: Callable[[Any], Any], model: Any) -> Any:
         """Call `work` on the model in such a way that its training cannot notice."""
         raise NotImplementedError

@@ -49,7 +49,8 @@ class ImportanceCallback(Recorder):
         `LGBMClassifier` that is fitted, and under `lightgbm.train` 0, 1, ...
     **options
         Those of `gpu_pfi.permutation_importance`, such as `metric`, `n_repeats` and `n_samples`.
-        Every step uses the same shuffles. `memory_limit` is 512 MiB unless given.
+        Every step uses the same shuffles. `memory_limit` is 512 MiB unless given. A training with
+        `init_score` needs `offset`, which is that of the rows of X.
 
     Attributes
     ----------
@@ -91,6 +92,9 @@ class ImportanceCallback(Recorder):
         if env.iteration == env.begin_iteration:
             if not isinstance(env.model, lightgbm.Booster):
                 raise TypeError("ImportanceCallback follows one model. Use lightgbm.train, not cv.")
+            # To go on from `init_model`, LightGBM puts that model's scores there itself.
+            if env.iteration == 0 and np.any(env.model.train_set.get_field("init_score")):
+                self._require_offset("init_score")
             self._begin(env.iteration)
             fitted = _wrapper_classes()
             self._labels = fitted if self._classes is None else self._classes

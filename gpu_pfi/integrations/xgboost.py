@@ -44,7 +44,8 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
         so training is refused if X holds a value that may have been its marker.
     **options
         Those of `gpu_pfi.permutation_importance`, such as `metric`, `n_repeats` and `n_samples`.
-        Every step uses the same shuffles. `memory_limit` is 512 MiB unless given.
+        Every step uses the same shuffles. `memory_limit` is 512 MiB unless given. A training with
+        `base_margin` needs `offset`, which is that of the rows of X.
 
     Attributes
     ----------
@@ -89,6 +90,8 @@ class ImportanceCallback(Recorder, xgboost.callback.TrainingCallback):  # type: 
             raise TypeError("ImportanceCallback follows one model. Use xgboost.train, not cv.")
         training = current_training()
         self._custom_objective = training is not None and training.custom_objective
+        if training is not None and training.matrix.get_base_margin().size:
+            self._require_offset("base_margin")
         if self.missing is not None:
             self._marker = float(self.missing)
         elif xgboost.collective.get_rank() == 0:

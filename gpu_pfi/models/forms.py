@@ -98,6 +98,9 @@ class Forest:
     head: Head
     encode: Encoder
 
+    offset_replaces_base: bool = False
+    """Whether a row's offset takes the place of `base`. Otherwise it is added to it."""
+
 
 @dataclass(frozen=True)
 class Linear:

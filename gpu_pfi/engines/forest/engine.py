@@ -5,6 +5,7 @@ fastest. `gpu_pfi_kernels.forest` says why that gives the model's own answers.
 """
 
 import math
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -38,10 +39,11 @@ class ForestEngine(MarginEngine):
         form = parsed.form
         assert isinstance(form, Forest)
         super().__init__(job, form, parsed.split)
-        if "packed" not in parsed.cache:
+        key = "packed", form.offset_replaces_base and job.offset is not None
+        if key not in parsed.cache:
             with reading_model():
-                parsed.cache["packed"] = pack(form)
-        packed: Packed = parsed.cache["packed"]
+                parsed.cache[key] = pack(replace(form, base=0 * form.base) if key[1] else form)
+        packed: Packed = parsed.cache[key]
         job.budget.reserve(packed.nbytes + 8 * len(packed.trees.nodes))
         self._packed, self._divisor, device = packed, float(form.divisor), job.device
         place = np.full(1 + max(packed.columns[-1], *(g.max(initial=0) for g in self.groups)), -1)
@@ -66,7 +68,8 @@ class ForestEngine(MarginEngine):
 
         self.encoded = Encoded(job, *self.encoder(packed.columns), survey, np.int32, store)
         self._examples = joined(self.extremes.examples(), in_bins.examples())
-        self.sources = self.sources[packed.columns]
+        # Columns beyond those of X are a subclass's own, and stay with their row.
+        self.sources = np.append(self.sources, UNMIXED).take(packed.columns, mode="clip")
         # The check wants a few rows for each leaf of an average tree.
         self.rows_to_check = 4 * len(packed.trees.values) // len(packed.trees.first_channel)
         self._merge_groups()

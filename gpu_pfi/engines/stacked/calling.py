@@ -42,6 +42,14 @@ class Call(NamedTuple):
             own = np.arange(own.start, own.stop)
         return table.stack(np.resize(own, self.size))
 
+    def beside(self, inputs: HostArray | None) -> tuple[HostArray, ...]:
+        """The further arguments of the call: its receiving rows of `inputs`, if there are any."""
+        if inputs is None:
+            return ()
+        own = self.rows
+        own = np.arange(own.start, own.stop) if isinstance(own, slice) else own
+        return (inputs[np.resize(own, self.size or len(own) * self.copies) % len(inputs)],)
+
 
 class _LastStack(threading.local):
     key: tuple[object, ...] | None = None
@@ -51,6 +59,8 @@ class _LastStack(threading.local):
 class Caller:
     """Calls `function(X)`, in the calling thread or in `n_processes` processes.
 
+    With `inputs`, which has a row for each of the table's, it calls `function(X, X's inputs)`.
+
     A fresh copy for each call costs more than a cheap model does, so calls on the same rows share
     one. Unless the function is known to leave its input alone, that copy is inspected afterwards.
     If it has changed, the calls are made again, each on its own copy.
@@ -58,19 +68,20 @@ class Caller:
 
     def __init__(
         self,
-        function: Callable[[Any], Any],
+        function: Callable[..., Any],
         table: Table,
         n_processes: int = 1,
         leaves_input: bool = False,
+        inputs: HostArray | None = None,
     ) -> None:
         self._function, self._table, self._leaves_input = function, table, leaves_input
-        self.n_processes = n_processes
+        self.n_processes, self._inputs = n_processes, inputs
         self._last = _LastStack()
         self._writes_to_input = self._inspected = self._processes_agree = False
 
     def alone(self, call: Call) -> Any:
         with call.stack(self._table).swapped(call.swaps) as X:
-            return self._function(X)
+            return self._function(X, *call.beside(self._inputs))
 
     def run(self, calls: Sequence[Call], keep: Keep) -> None:
         if self.n_processes > 1 and len(calls) > 1:
@@ -97,7 +108,7 @@ class Caller:
         stack = stack or first.stack(self._table)
         for number, call in numbered:
             with stack.swapped(call.swaps) as X:
-                keep(number, self._function(X))
+                keep(number, self._function(X, *call.beside(self._inputs)))
             # Two writes may cancel, as a change of sign does, so the first call is inspected too.
             if not self._inspected and not self._is_intact(stack, call):
                 return False
@@ -119,7 +130,8 @@ class Caller:
         from sklearn.utils.parallel import Parallel, delayed  # These pass on its settings.
 
         def answers_to(shares: list[Sequence[Call]]) -> list[Any]:
-            tasks = (delayed(_answers)(self._function, self._table, share) for share in shares)
+            given = self._function, self._table, self._inputs
+            tasks = (delayed(_answers)(*given, share) for share in shares)
             # Inside another joblib task the default is threads, which would share the model.
             found = Parallel(self.n_processes, backend="loky")(tasks)
             return [answer for share in found for answer in share]
@@ -139,9 +151,11 @@ def _stack_key(call: Call) -> tuple[object, ...] | None:
     return (call.rows, call.copies, call.size) if isinstance(call.rows, slice) else None
 
 
-def _answers(function: Callable[[Any], Any], table: Table, calls: Sequence[Call]) -> list[Any]:
+def _answers(
+    function: Callable[..., Any], table: Table, inputs: HostArray | None, calls: Sequence[Call]
+) -> list[Any]:
     answers: list[Any] = [None] * len(calls)
-    Caller(function, table).run(calls, answers.__setitem__)
+    Caller(function, table, inputs=inputs).run(calls, answers.__setitem__)
     return answers
 
 

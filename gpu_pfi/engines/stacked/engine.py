@@ -15,6 +15,7 @@ from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of, to
 from gpu_pfi.backend.threads import ONE_BLAS_THREAD, blocks, one_openmp_thread
 from gpu_pfi.data import Rows, Swap
 from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile, spread, with_scores
+from gpu_pfi.engines.row_inputs import predicting
 from gpu_pfi.engines.stacked.batching import (
     ACTIVATION_BYTES,
     Batching,
@@ -70,12 +71,14 @@ class StackedEngine(Engine):
         in_processes = self._on_host and not (model.thread_safe or self._is_network)
         n_processes = job.n_processes if in_processes else 1
         self._threaded = threading.Event()
-        predict = partial(_predict, model, job.outputs)
+        call_model, inputs = predicting(job, model)
+        predict = partial(_predict, call_model, job.outputs)
         if model.thread_safe:
             predict = partial(_in_threads, self._threaded, predict)
         elif n_processes > 1:  # In this process, `running` holds the model.
             predict = partial(_in_process, model, predict)
-        self._caller = Caller(predict, table, n_processes, model.rowwise)
+        self._caller = Caller(predict, table, n_processes, model.rowwise, inputs)
+        self._input_bytes = 0 if inputs is None else inputs[0].nbytes + 16
         self._last_baseline = _LastBaseline()
 
         self.batch = min(stack_rows(table), job.batch_size or sys.maxsize)
@@ -225,7 +228,8 @@ class StackedEngine(Engine):
         stacked = self.batch if self._fixed else stacked
         made = tile.variants * tile.rows * 8 * (2 * self._width * len(self.job.outputs) + 5)
         # The stack, a second for comparing or for changed rows, and the model's own copy.
-        copies = 3 * stacked * self._table.row_bytes * self._caller.n_processes
+        copies = stacked * (3 * self._table.row_bytes + self._input_bytes)
+        copies *= self._caller.n_processes
         return copies + made + 3 * donors.n_rows * self._on_host
 
     def threads(self, n_predictions: int) -> int:
@@ -393,22 +397,24 @@ def not_finite(fault: str, feature: int, names: Sequence[Any]) -> NotFinite:
     )
 
 
-def _predict(model: Model, outputs: frozenset[Output], X: Any) -> Predictions | NoClass:
+def _predict(
+    call_model: Callable[..., Predictions], outputs: frozenset[Output], X: Any, *inputs: HostArray
+) -> Predictions | NoClass:
     """A `NoClass` is returned, as only the caller knows which feature a row belongs to."""
     try:
-        return model.predict(X, outputs)
+        return call_model(X, outputs, *inputs)
     except NoClass as error:
         return error
 
 
-def _in_threads(threaded: threading.Event, predict: Callable[[Any], Any], X: Any) -> Any:
+def _in_threads(threaded: threading.Event, predict: Callable[..., Any], *given: Any) -> Any:
     with one_openmp_thread() if threaded.is_set() else nullcontext():
-        return predict(X)
+        return predict(*given)
 
 
-def _in_process(model: Model, predict: Callable[[Any], Any], X: Any) -> Any:
+def _in_process(model: Model, predict: Callable[..., Any], *given: Any) -> Any:
     with model.predicting():
-        return predict(X)
+        return predict(*given)
 
 
 def _by_copy(predictions: Predictions, first: int, copies: int, n_rows: int) -> Predictions:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -111,8 +111,7 @@ def _read_booster(booster: Any, object_dtype: Any = np.float32) -> Forest:
         raise Unsupported("the model has no trees")
     if not 0 <= start < end:
         raise EngineFailure("the LightGBM model is saved in an unknown layout")
-    header = dict(line.partition("=")[::2] for line in dump[:start].split("\n"))
-    fields = _tree_fields(dump[start:end])
+    header, fields = _header(dump), _tree_fields(dump[start:end])
     if "1" in fields["is_linear"]:
         raise Unsupported("the model has linear leaves")
 
@@ -181,6 +180,23 @@ def _read_booster(booster: Any, object_dtype: Any = np.float32) -> Forest:
             unlisted_code=int(category_codes.max(initial=-1)) + 1,
         ),
     )
+
+
+def head_for_offset(model: Any) -> tuple[Head, int]:
+    """The head of a Booster or wrapper, and its number of outputs."""
+    header = _header(getattr(model, "booster_", model).model_to_string(num_iteration=1))
+    if "average_output" in header:
+        raise Unsupported("LightGBM's random forests take no init_score")
+    if getattr(model, "_other_params", {}).get("pred_early_stop"):
+        raise Unsupported("the model predicts with pred_early_stop")
+    head = _head(header.get("objective", "custom"), 1)
+    if "objective" not in header:
+        head = replace(head, label_rule="margin")
+    return head, int(header["num_tree_per_iteration"])
+
+
+def _header(dump: str) -> dict[str, str]:
+    return dict(line.partition("=")[::2] for line in dump[: dump.find("\n\n")].split("\n"))
 
 
 def _tree_fields(text: str) -> dict[str, list[str]]:

@@ -164,7 +164,7 @@ def _read(saved: Any, n_rounds: int | None, missing: float) -> Forest:
         raise Unsupported("best_iteration is beyond the model's last round")
     n_trees = model["iteration_indptr"][-1 if n_rounds is None else n_rounds]
     n_outputs = max(int(parameters["num_class"]), int(parameters["num_target"]))
-    head = _head(learner["objective"]["name"], n_outputs, tuple(saved["version"]))
+    head = head_of(learner["objective"]["name"], n_outputs, tuple(saved["version"]))
 
     trees: Trees = model["trees"]
     sizes = trees.counts("left_children", n_trees)
@@ -214,6 +214,7 @@ def _read(saved: Any, n_rounds: int | None, missing: float) -> Forest:
         base=_base_margin(parameters["base_score"], head, n_outputs),
         divisor=1.0,
         head=head,
+        offset_replaces_base=True,
         encode=_XGBoostEncoding(
             dtype=np.float32,
             allows_nan=True,
@@ -226,7 +227,7 @@ def _read(saved: Any, n_rounds: int | None, missing: float) -> Forest:
     )
 
 
-def _head(objective: str, n_outputs: int, version: tuple[int, ...]) -> Head:
+def head_of(objective: str, n_outputs: int, version: tuple[int, ...]) -> Head:
     if objective not in _LINKS:
         raise Unsupported(f"the objective is {objective}")
     if objective == "reg:quantileerror" and n_outputs > 1 and version >= (3, 3):

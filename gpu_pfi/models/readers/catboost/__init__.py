@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models import links
 from gpu_pfi.models.forms import Encoder, Forest, Form, Head
@@ -29,25 +29,34 @@ _REGRESSOR_LINKS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _read_regressor(model: Any) -> Form:
-    prediction_type = model._get_default_prediction_type()
-    if prediction_type not in _REGRESSOR_LINKS:
-        raise Unsupported(f"the model predicts {prediction_type}")
-    return _read(model, _stored(model), _REGRESSOR_LINKS[prediction_type])
-
-
-def _read_classifier(model: Any) -> Form:
-    stored = _stored(model)
+def head_of(model: Any) -> Head:
+    """The plain class and the ranker predict their margins, unless they have classes."""
+    if is_instance(model, "catboost", "CatBoostRegressor"):
+        prediction_type = model._get_default_prediction_type()
+        if prediction_type not in _REGRESSOR_LINKS:
+            raise Unsupported(f"the model predicts {prediction_type}")
+        return Head(np.float64, _REGRESSOR_LINKS[prediction_type], "margin")
+    if not len(model.classes_):
+        return Head(np.float64, links.identity)
     parameters = json.loads(model.get_metadata().get("params", "{}"))
     loss = parameters.get("loss_function", {}).get("type")
     if loss not in _CLASSIFIER_LINKS:
         raise Unsupported(f"the loss is {loss}")
-    n_outputs = stored.leaves.shape[1]
-    if n_outputs == 1 and model.get_probability_threshold() != 0.5:
+    if not loss.startswith("Multi") and model._object._get_binclass_probability_threshold() != 0.5:
         raise Unsupported("the classifier has its own probability threshold")
-    if len(model.classes_) != max(n_outputs, 2):
+    return Head(np.float64, _CLASSIFIER_LINKS[loss], "margin")
+
+
+def _read_regressor(model: Any) -> Form:
+    return _read(model, _stored(model))
+
+
+def _read_classifier(model: Any) -> Form:
+    stored = _stored(model)
+    form = _read(model, stored)
+    if len(model.classes_) != max(stored.leaves.shape[1], 2):
         raise Unsupported("the classifier's outputs are not its classes")
-    return _read(model, stored, _CLASSIFIER_LINKS[loss])
+    return form
 
 
 def _stored(model: Any) -> StoredModel:
@@ -64,8 +73,8 @@ def _stored(model: Any) -> StoredModel:
     return stored
 
 
-def _read(model: Any, stored: StoredModel, link: Callable[[Array], Array]) -> Form:
-    scale, bias = model.get_scale_and_bias()
+def _read(model: Any, stored: StoredModel) -> Form:
+    head, (scale, bias) = head_of(model), model.get_scale_and_bias()
     stored = stored._replace(leaves=stored.leaves * scale)
     base = np.broadcast_to(bias or 0, stored.leaves.shape[1]).astype(np.float64)
     if not (np.isfinite(stored.leaves).all() and np.isfinite(base).all()):
@@ -73,7 +82,6 @@ def _read(model: Any, stored: StoredModel, link: Callable[[Array], Array]) -> Fo
     every = stored.floats + stored.categories
     features = [feature for feature in every if feature.is_used] or every[:1]
     tests, tables = tests_and_tables(stored, features)
-    head = Head(np.float64, link, "margin")
     if not stored.categories:
         return _on_borders(_forest(stored, tests, base, head, _numeric(features)), features)
     encode = BinsAndHashes(features, frozenset(each.position for each in stored.categories))
