@@ -10,6 +10,7 @@ from gpu_pfi.evaluator import Evaluator
 from gpu_pfi.importance import permutation_importance, permutations, plot_permuted
 from gpu_pfi.metrics import Metric
 from gpu_pfi.models import Predictor
+from gpu_pfi.out_of_bag import oob_importance
 from gpu_pfi.results import Comparison, Result
 from gpu_pfi.shuffles.correlation import correlated_groups
 from gpu_pfi.version import __version__ as __version__
@@ -24,6 +25,7 @@ __all__ = [
     "compare_models",
     "compare_subgroups",
     "correlated_groups",
+    "oob_importance",
     "permutation_importance",
     "permutations",
     "plot_permuted",

@@ -16,6 +16,7 @@ from gpu_pfi.engines.base import Job
 from gpu_pfi.engines.composed.builder import forms_in
 from gpu_pfi.engines.stacked.batching import fixed_rows
 from gpu_pfi.errors import is_out_of_memory
+from gpu_pfi.execution.row_inputs import check_row_inputs
 from gpu_pfi.metrics import selection
 from gpu_pfi.metrics.base import CallingScorer, Definition, Scorer, SumScorer
 from gpu_pfi.models import Model, adapt
@@ -103,6 +104,7 @@ def bind_metrics(model: Model, data: Dataset, device: Device) -> list[Scorer]:
     """A scorer for each of `metrics_of`. Raises for one that does not suit the model or options."""
     options, targets = data.options, data.targets(model.classes, device)
     scorers = selection.bind_all(metrics_of(data).values(), model, targets, options.pos_label)
+    check_row_inputs(model, data.row_data, scorers)
     for scorer in scorers:
         selection.check_serves(scorer, options.exact, options.interval_option, options.per_row)
         if options.stops_early and scorer.grows_with_rows:
