@@ -119,7 +119,7 @@ def test_fused_sums_and_calling_scorers_keep_to_the_labels():
     "options", [{}, {"n_repeats": "exact"}, {"n_samples": 100}, {"tolerance": 0.5}]
 )
 def test_what_the_label_determines_has_no_importance(options):
-    model, X, y = regression("linear", 12_000, 3)
+    model, X, _ = regression("linear", 12_000, 3)
     labels = np.arange(len(X)) // 3
     X[:, 0] = X[labels, 0]
     result = run(model, X, model.predict(X), "cpu", within=labels, **options)
