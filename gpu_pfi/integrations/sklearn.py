@@ -13,13 +13,14 @@ from joblib import effective_n_jobs
 from sklearn import inspection
 from sklearn.metrics import check_scoring
 from sklearn.utils import Bunch, _safe_indexing, check_array, check_random_state
-from sklearn.utils._param_validation import validate_params
+from sklearn.utils._param_validation import HasMethods, Hidden, validate_params
 from sklearn.utils.random import sample_without_replacement
 
-from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.backend.arrays import HostArray, is_sparse
 from gpu_pfi.backend.devices import Device
 from gpu_pfi.backend.threads import ONE_BLAS_THREAD
 from gpu_pfi.data import Table, as_table
+from gpu_pfi.data.conversion import is_frame
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.targets import Unscorable
 from gpu_pfi.engines.composed.builder import forms_in
@@ -27,8 +28,11 @@ from gpu_pfi.engines.stacked.calling import Call, Caller, answer_shuffles
 from gpu_pfi.errors import NotFinite, describe, warn_of_fallback
 from gpu_pfi.evaluator import by_metric, evaluator_of
 from gpu_pfi.execution.setup import bind_metrics, parse_model
+from gpu_pfi.integrations.as_estimator import as_estimator
 from gpu_pfi.metrics.base import Unsuited
 from gpu_pfi.metrics.sklearn_scorers import scorers_of_predictions
+from gpu_pfi.models import Predictor
+from gpu_pfi.models.adapters.columns import fitted_columns
 from gpu_pfi.models.forms import Forest, Linear
 from gpu_pfi.models.recognition import may_use_gpu
 from gpu_pfi.options import checked_options, count_cores
@@ -37,10 +41,15 @@ from gpu_pfi.shuffles.donors import GivenDonors
 
 __all__ = ["permutation_importance"]
 
+_THEIRS = inspection.permutation_importance._skl_parameter_constraints
+# What we accept besides is hidden, so that the errors read as scikit-learn's.
+_CONSTRAINTS = _THEIRS | {
+    "estimator": [*_THEIRS["estimator"], Hidden(HasMethods(["predict"])), Hidden(Predictor)],
+    "X": [*_THEIRS["X"], Hidden("sparse matrix")],
+}
 
-@validate_params(  # type: ignore[untyped-decorator]
-    inspection.permutation_importance._skl_parameter_constraints, prefer_skip_nested_validation=True
-)
+
+@validate_params(_CONSTRAINTS, prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
 def permutation_importance(
     estimator: Any,
     X: Any,
@@ -58,6 +67,10 @@ def permutation_importance(
     With `max_samples`, the baseline is scored on the same rows as the shuffles, where scikit-learn
     scores it on all rows. So a feature that the model does not use gets 0.
 
+    It also takes what scikit-learn's fails on: a Polars frame with its names, a sparse matrix, an
+    array of more dimensions, whose last axis holds the features, and a Booster or `Predictor`. For
+    those two, `scoring=None` is R² or accuracy, as for an estimator.
+
     Named scorers, those from `make_scorer` and the usual `score` methods run on the engines. Any
     other scorer is called on each shuffled X, in `n_jobs` of joblib's workers.
 
@@ -74,24 +87,27 @@ def permutation_importance(
     >>> (result.importances_mean > 0).tolist()
     [True, False]
     """
-    if not hasattr(X, "iloc"):
-        X = check_array(X, ensure_all_finite="allow-nan", dtype=None)
+    model, X = estimator, _checked(X, estimator, scoring, y)
     rows, donors = _draw(random_state, X.shape[0], max_samples, n_repeats)
-    if rows is not None:
-        X, y, sample_weight = (
-            None if each is None else _safe_indexing(each, rows) for each in (X, y, sample_weight)
-        )
-    scorer = check_scoring(estimator, scoring=scoring)
 
     # A table's names are distinct, so repeated ones are taken off and put back for each call.
-    repeated = X.columns if hasattr(X, "columns") and not X.columns.is_unique else None
+    repeated = X.columns if hasattr(X, "iloc") and not X.columns.is_unique else None
     table = as_table(X if repeated is None else X.set_axis(range(X.shape[1]), axis=1))
+    if not hasattr(model, "fit"):
+        parsed = parse_model(model, Dataset.checked(table, y, checked_options({})))
+        estimator, scoring = as_estimator(parsed.model, scoring)
+    if rows is not None:
+        table = table.take(rows)
+        y, sample_weight = (
+            None if each is None else _safe_indexing(each, rows) for each in (y, sample_weight)
+        )
+    scorer = check_scoring(estimator, scoring=scoring)
     score = partial(_score, scorer, estimator, y, sample_weight, repeated)
     groups = list(np.arange(len(table.names))[:, None])
     n_workers = effective_n_jobs(n_jobs)
     if n_jobs is not None and n_jobs < 0:
         n_workers = min(n_workers, count_cores())
-    caller = Caller(score, table, 1 if n_workers > 1 and may_use_gpu(estimator) else n_workers)
+    caller = Caller(score, table, 1 if n_workers > 1 and may_use_gpu(model) else n_workers)
 
     @cache
     def score_baseline() -> Any:
@@ -103,7 +119,7 @@ def permutation_importance(
         scorers = scorers_of_predictions(scorer, estimator, y, sample_weight)
         if scorers and repeated is None:
             data = table, y, sample_weight, donors
-            results = _on_engines(estimator, data, scorers, n_workers, score_baseline)
+            results = _on_engines(model, data, scorers, n_workers, score_baseline)
     except (NotFinite, Unscorable, Unsuited):
         pass  # scikit-learn scores these all the same, if only as NaN.
     except Warning:
@@ -138,6 +154,23 @@ def permutation_importance(
         for name, each in found.items()
     }
     return bunches if several else bunches[None]
+
+
+def _checked(X: Any, estimator: Any, scoring: Any, y: Any) -> Any:
+    """X as scikit-learn would score it, or as it is where scikit-learn's array would not serve."""
+    to_array = partial(check_array, ensure_all_finite="allow-nan", dtype=None, allow_nd=True)
+    if hasattr(X, "iloc") or is_sparse(X):
+        return X
+    if not is_frame(X):
+        return to_array(X)
+    if not hasattr(estimator, "fit") or fitted_columns(estimator)[0] is not None:
+        return X
+    try:
+        array = to_array(X)
+        check_scoring(estimator, scoring=scoring)(estimator, array.copy(), copy.copy(y))
+    except Exception:  # If the frame is not what the model lacked, the error comes again.
+        return X
+    return array
 
 
 def _draw(

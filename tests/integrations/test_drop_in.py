@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn import inspection, metrics
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
@@ -18,11 +18,12 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRe
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.svm import SVC, SVR
 from sklearn.tree import DecisionTreeRegressor
 from sklearn.utils import Bunch
 
+import gpu_pfi
 from gpu_pfi.integrations import sklearn as drop_in
 
 RANDOM = np.random.default_rng(0)
@@ -144,6 +145,85 @@ def test_mixed_frame_gets_its_numbers():
     y = pd.Series(TWO, index=np.arange(120)[::-1])
     compare(model, frame, y, scoring="roc_auc")
     compare(model, frame, y, scoring=lambda model, X, y: model.score(X, y))
+
+
+def compare_with(ours, theirs, y, tolerance=1e-9, **options):
+    """Each is a model and an X. scikit-learn fails on the first, which means the second."""
+    options = {"n_repeats": 2, "random_state": 1} | options
+    expected = inspection.permutation_importance(*theirs, y, **options)
+    assert_equal(drop_in.permutation_importance(*ours, y, **options), expected, tolerance)
+
+
+@pytest.mark.parametrize("scoring", [None, lambda model, X, y: model.score(X, y)])
+def test_polars_keeps_its_names(scoring):
+    polars = pytest.importorskip("polars")
+    columns = {"a": X[:, 0], "b": X[:, 1], "kind": THREE.tolist()}
+    encode = make_column_transformer((OneHotEncoder(), ["kind"]), remainder="passthrough")
+    ours, theirs = (
+        (clone(make_pipeline(encode, Ridge())).fit(frame, VALUES), frame)
+        for frame in (polars.DataFrame(columns), pd.DataFrame(columns))
+    )
+    compare_with(ours, theirs, VALUES, scoring=scoring)
+
+
+def test_polars_stays_a_frame_for_a_model_that_fails_on_its_array():
+    class ByName(RegressorMixin, BaseEstimator):
+        def fit(self):
+            pass
+
+        def predict(self, X):
+            return np.asarray(X["a"])
+
+    frame = pytest.importorskip("polars").DataFrame(X, schema=list("abc"))
+    compare_with((ByName(), frame), (ByName(), FRAME), VALUES)
+
+
+@pytest.mark.parametrize("kind", [sparse.csr_matrix, sparse.csc_array, sparse.coo_matrix])
+@pytest.mark.parametrize("scoring", ["roc_auc", lambda model, X, y: model.score(X, y)])
+def test_a_sparse_matrix_gets_the_numbers_of_its_array(kind, scoring):
+    dense = X * (X > 0)
+    model = LogisticRegression().fit(dense, TWO)
+    compare_with((model, kind(dense)), (model, dense), TWO, scoring=scoring)
+    options = {"scoring": scoring, "max_samples": 50, "random_state": 0}
+    found = (drop_in.permutation_importance(model, x, TWO, **options) for x in (kind(dense), dense))
+    assert_equal(*found)
+
+
+def test_the_last_of_three_dimensions_holds_the_features(engines_only):
+    series = np.stack([X, X**2], axis=1)
+    model = make_pipeline(FunctionTransformer(lambda X: X.sum(axis=1)), Ridge()).fit(series, VALUES)
+    compare_with((model, series), (model[-1], series.sum(axis=1)), VALUES)
+
+
+@pytest.mark.parametrize("name", ["xgboost.XGB", "lightgbm.LGBM"])
+@pytest.mark.parametrize(
+    ("y", "scoring"),
+    [
+        (VALUES, None),
+        (TWO, None),
+        (TWO, ["roc_auc", "neg_log_loss", "matthews_corrcoef"]),
+        (np.digitize(VALUES, [-1, 1]), ["f1_macro", "roc_auc_ovr"]),
+    ],
+)
+def test_a_booster_gets_the_numbers_of_its_estimator(name, y, scoring, engines_only):
+    module, kind = name.split(".")
+    kind += "Regressor" if y is VALUES else "Classifier"
+    model = library(module, kind, n_jobs=1, verbosity=0 if module == "xgboost" else -1)().fit(
+        FRAME, y
+    )
+    booster = model.get_booster() if module == "xgboost" else model.booster_
+    compare_with((booster, FRAME), (model, FRAME), y, 1e-6, scoring=scoring, sample_weight=WEIGHTS)
+
+
+def test_a_scorer_of_the_users_own_gets_their_model():
+    model = Ridge().fit(X, VALUES)
+    predictor = gpu_pfi.Predictor(lambda X: model.predict(X), output="value")
+
+    def own(given, X, y):
+        assert given in (model, predictor)
+        return model.score(X, y)
+
+    compare_with((predictor, X), (model, X), VALUES, scoring={"own": own, "r2": "r2"})
 
 
 def test_a_searchs_score_is_its_own_scoring(engines_only):
@@ -311,7 +391,6 @@ def test_workers_get_its_numbers(tmp_path):
 BAD_CALLS = {
     "no fit": {"estimator": len},
     "unfitted": {"estimator": LogisticRegression()},
-    "sparse": {"X": sparse.csr_matrix(X)},
     "one dimension": {"X": X[:, 0]},
     "infinity": {"X": np.full_like(X, np.inf)},
     "NaN": {"X": np.full_like(X, np.nan)},
