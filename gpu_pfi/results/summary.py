@@ -1,6 +1,7 @@
 """Importance as a difference, a ratio or a magnitude, and its summary over repeats."""
 
 import math
+import re
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -10,6 +11,11 @@ from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.errors import nearest_names
 
 Kind: TypeAlias = Literal["difference", "ratio", "absolute"]
+
+_OF_LABELS_OR_RANKS = re.compile(
+    r"(^|_)(auc|accuracy|precision|recall|f1|jaccard|matthews|zero_one|per_class_error)(_|$)"
+)
+"""Our names and scikit-learn's for the metrics that cannot see how sure a right answer is."""
 
 
 class Summary(NamedTuple):
@@ -28,6 +34,12 @@ class Summary(NamedTuple):
 
     measure: str
     """What the numbers are, in words for an axis."""
+
+    metric: str = ""
+    baseline: float = math.nan
+
+    caveat: str | None = None
+    """What `perfect_baseline` says."""
 
     @property
     def mean(self) -> HostArray:
@@ -48,6 +60,21 @@ class Summary(NamedTuple):
 def check_kind(kind: object) -> None:
     if kind not in get_args(Kind):
         raise ValueError(f"kind={kind!r} is unknown. {nearest_names(kind, get_args(Kind))}")
+
+
+def perfect_baseline(
+    metric: str, baseline: float, best: float | None, importances: HostArray
+) -> str | None:
+    """Say so if a perfect baseline may be all that keeps some features' importances at 0."""
+    is_perfect = abs(baseline - (1 if best is None else best)) < 1e-12
+    unmoved = (abs(importances) < 1e-12).all(axis=1)
+    if not (is_perfect and unmoved.any() and _OF_LABELS_OR_RANKS.search(metric)):
+        return None
+    shown = "nothing" if unmoved.all() else "only the shuffles that cause mistakes"
+    return (
+        f"The baseline is perfect, so {metric} shows {shown}. "
+        'With probabilities, metric="logloss" shows more.'
+    )
 
 
 def spread(repeats: HostArray) -> HostArray:
