@@ -5,6 +5,7 @@ the level of the logger "gpu_pfi" to DEBUG.
 """
 
 from gpu_pfi.comparing import compare_models, compare_subgroups
+from gpu_pfi.comparing_outputs import compare_outputs
 from gpu_pfi.errors import FallbackWarning
 from gpu_pfi.evaluator import Evaluator
 from gpu_pfi.importance import permutation_importance, permutations, plot_permuted
@@ -23,6 +24,7 @@ __all__ = [
     "Predictor",
     "Result",
     "compare_models",
+    "compare_outputs",
     "compare_subgroups",
     "correlated_groups",
     "oob_importance",

@@ -126,7 +126,7 @@ def make_job(data: Dataset, scorers: Sequence[Scorer], budget: Budget) -> Job:
         data,
         table,
         frozenset(s.output for s in scorers if not isinstance(s, CallingScorer)),
-        max(len(targets.classes), targets.n_targets),
+        max(len(targets.classes), targets.n_targets, data.row_data.y.shape[1]),
         scorers[0].device,
         budget,
         data.options.engine,

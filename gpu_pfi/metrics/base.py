@@ -70,6 +70,9 @@ class Definition:
     setting: Any = None
     """The value of its parameter. The model supplies one that the name leaves out."""
 
+    target: int | None = None
+    """The one column of y that it scores. None is all."""
+
     fallback: "Definition | None" = None
     """What to use instead where this does not suit the model or the targets."""
 

@@ -11,6 +11,7 @@ from gpu_pfi.metrics.base import Definition, RowLosses, Scorer, SumScorer, Unsui
 from gpu_pfi.metrics.catalogue import BY_NAME
 from gpu_pfi.metrics.deviances import Deviance
 from gpu_pfi.metrics.multilabel import bind_multilabel, is_multilabel, takes_each_label
+from gpu_pfi.metrics.one_target import bind_one_target
 from gpu_pfi.metrics.settings import with_given_setting, with_model_setting
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.adapters.scales import refusal
@@ -39,6 +40,8 @@ def define_all(metric: Any, pos_label: Hashable) -> list[tuple[Hashable, Definit
 
 
 def _define(metric: Any, pos_label: Hashable) -> Definition | None:
+    if isinstance(metric, Definition):  # `compare_outputs` makes one for each class or target.
+        return metric
     if isinstance(metric, custom.Metric):
         return custom.define_metric(metric, pos_label)
     if isinstance(metric, str):
@@ -151,6 +154,8 @@ def _check_positive_is_used(scorers: Sequence[Scorer], pos_label: Hashable) -> N
 
 def bind(definition: Definition, model: Model, targets: Targets) -> Scorer:
     """Build the metric's scorer, or that of its fallback if it does not suit."""
+    if definition.target is not None:
+        return bind_one_target(definition, model, targets, bind)
     try:
         if takes_each_label(definition, model, targets):
             scorer = bind_multilabel(definition, model, targets)

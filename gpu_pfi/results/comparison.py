@@ -1,5 +1,6 @@
 """Several results side by side."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -17,24 +18,27 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-By: TypeAlias = Literal["metric", "model", "subgroup", "fold", "step"]
+By: TypeAlias = Literal["metric", "model", "subgroup", "class", "target", "fold", "step"]
 
 
 class Comparison(Pickled, Mapping[Any, Result]):
     """Several results side by side, as a read-only mapping of label to `Result`.
 
-    `compare_models`, `compare_subgroups` and a call with several metrics return one, and the
-    training callbacks keep one. Use it as a dict: `comparison[label]`, `in`, `len`, `keys()`,
+    `compare_models`, `compare_subgroups`, `compare_outputs` and a call with several metrics return
+    one, and the training callbacks keep one.
+
+    Use it as a dict: `comparison[label]`, `in`, `len`, `keys()`,
     `values()`, `items()` and `get()`. It pickles, and may be empty.
 
     Attributes
     ----------
     by
-        What the labels name: a "metric", "model", "subgroup", "fold" or training "step".
+        What the labels name: a "metric", "model", "subgroup", "class", "target", "fold" or training
+        "step".
     per_metric
         True if each label has several metrics. A key is then `(label, metric)`.
     skipped
-        A mapping of each subgroup or fold that could not be scored to the reason.
+        A mapping of each subgroup, class, target or fold that could not be scored to the reason.
 
     Methods
     -------
@@ -43,7 +47,7 @@ class Comparison(Pickled, Mapping[Any, Result]):
     to_dict(prefix="")
         The same as floats under the text keys "label/feature", as loggers take them.
     plot(kind="difference", top=10, ax=None)
-        Grouped bars, or lines over steps, drawn with matplotlib.
+        Grouped bars, a grid of colours for many results, or lines over steps.
 
     Examples
     --------
@@ -134,6 +138,8 @@ class Comparison(Pickled, Mapping[Any, Result]):
     ) -> "Axes":
         """Draw the `top` features (None for all) as grouped bars, or as lines over steps.
 
+        More than 8 results are a grid of colours, which shows no intervals.
+
         Metrics differ in their units, so each gets a panel of its own within the space of `ax`
         or of a new figure. Returns the first panel's axes; `.figure` holds them all.
         """
@@ -153,7 +159,11 @@ class Comparison(Pickled, Mapping[Any, Result]):
         members = [f"{key}: {_describe_member(result)}" for key, result in self.items()]
         skipped = [f"Skipped {key}: {reason}" for key, reason in self.skipped.items()]
         title = f"Permutation importance by {self.by}: {display.count(len(self), 'result')}"
-        return [title, *display.first_and_last(members), *display.first_and_last(skipped)]
+        caveats = filter(None, (summarise(each, "difference").caveat for each in self.values()))
+        lines = [title, *display.first_and_last(members), *display.first_and_last(skipped)]
+        return lines + [
+            f"In {count:,} of {len(self):,}: {caveat}" for caveat, count in Counter(caveats).items()
+        ]
 
     def __repr__(self) -> str:
         return display.as_text(self._describe(), self.to_frame())

@@ -12,7 +12,16 @@ from gpu_pfi.pickling import Pickled
 from gpu_pfi.results import display, plots
 from gpu_pfi.results.discoveries import benjamini_hochberg, check_fdr
 from gpu_pfi.results.keys import logger_keys
-from gpu_pfi.results.summary import Kind, Summary, check_kind, largest_first, scaled, shares, spread
+from gpu_pfi.results.summary import (
+    Kind,
+    Summary,
+    check_kind,
+    largest_first,
+    perfect_baseline,
+    scaled,
+    shares,
+    spread,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -281,7 +290,11 @@ def summarise(result: Result, kind: Kind) -> Summary:
             reach = np.maximum.reduce([-lower, upper, repeats.mean(axis=1)])
             interval = np.column_stack([np.maximum(lower, -upper).clip(min=0) + 0.0, reach])
     run = result.confidence, result.exact, result.conditional
-    return Summary(kind, result.features, repeats, interval, *run, _measure(result, kind))
+    baseline = result.metric, result.baseline
+    caveat = perfect_baseline(*baseline, result.best, result.importances)
+    return Summary(
+        kind, result.features, repeats, interval, *run, _measure(result, kind), *baseline, caveat
+    )
 
 
 def _ratios(result: Result) -> tuple[HostArray, HostArray | None]:
@@ -335,6 +348,8 @@ def _describe(result: Result) -> list[str]:
     title = "Conditional permutation" if result.conditional else "Permutation"
     change = "fall" if result.greater_is_better else "rise"
     lines = [f"{title} importance: the {change} in {result.metric}", describe_run(result)]
+    if caveat := summarise(result, "difference").caveat:
+        lines.append(caveat)
     if result.confidence is not None:
         lines.append(f"lower and upper bound a {100 * result.confidence:g}% confidence interval")
     by_reason: dict[str, list[Hashable]] = {}
