@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 import gpu_pfi
-from benchmarks.case import REPEATS, Case, Job
+from benchmarks.case import REPEATS, Case, Job, describe
 from benchmarks.jobs import JOBS, add_scale_options
 from benchmarks.measure import MEMORY_NOTE, median_seconds, peak_bytes
 from benchmarks.reference import error_against_loop
@@ -54,6 +54,23 @@ def report_parts(report: Report) -> None:
         compare(name, case.run, "its bare parts", [replace(case, model=m) for m in inner], 1.5)
 
 
+def report_out_of_bag(report: Report) -> None:
+    """`oob_importance`, with its check of the rows, against a plain call on the same rows."""
+    report.table("out of bag", "time", "plain call", "relative", "limit", "baseline")
+    job = JOBS["deep"]
+    X, y = job.make_data(*job.shape)
+    for depth in None, 6:
+        forest = job.make_model(job.trees).set_params(max_depth=depth, oob_score=True).fit(X, y)
+        name = f"RandomForest, {job.trees} " + (f"trees of depth {depth}" if depth else "trees")
+        plain = Case(describe(name, X, "r2"), forest, X, y, "r2")
+        call = partial(gpu_pfi.oob_importance, forest, X, y, **plain.options)
+        error, _ = abs(call().baseline - forest.oob_score_), plain.run()
+        seconds, plain_seconds = median_seconds(call), median_seconds(plain.run)
+        cost = seconds / plain_seconds
+        verdicts = goal(times(1), cost <= 1), report.verdict(error)
+        report.row(plain.work, duration(seconds), duration(plain_seconds), times(cost), *verdicts)
+
+
 def main() -> int:
     parser = make_parser(__doc__)
     add_scale_options(parser)
@@ -84,6 +101,7 @@ def main() -> int:
             )
     if (options.rows, options.features, options.trees) == (1, 1, 1):
         report_parts(report)
+        report_out_of_bag(report)
     report.write(f"\nThe plain call: {plain.work}; {REPEATS} repeats.\n{MEMORY_NOTE}")
     return report.failed
 

@@ -37,7 +37,7 @@ class Bag(NamedTuple):
     def leaves(self, number: int, inputs: Any, rows: HostArray) -> HostArray:
         """The nodes in which these rows of `inputs` end, in one tree."""
         own = inputs[rows] if is_sparse(inputs) else inputs.take(rows, axis=0)
-        if exact_class(self.fitted) in _BAGS:
+        if hasattr(self.fitted, "estimators_features_"):
             own = own[:, self.fitted.estimators_features_[number]]
         return np.asarray(self.fitted.estimators_[number].tree_.apply(own))
 

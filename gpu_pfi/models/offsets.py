@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, is_instance
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance, to_host
 from gpu_pfi.data.conversion import frame_library, without_tensor
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.adapters import adapt
@@ -63,12 +63,20 @@ def refusal(reason: str) -> ValueError:
 
 
 def check_offset(model: Model, offset: Array) -> None:
-    n_outputs = as_booster(model).n_outputs
+    *_, head, n_outputs = as_booster(model)
     if offset.shape[1] != n_outputs:
         each = "one number for each row" if n_outputs == 1 else "a column for each class or target"
         raise ValueError(
             f"offset has {offset.shape[1]} column(s), but the model has {n_outputs} margin(s) for "
             f"each row. Pass {each}, as in training."
+        )
+    ends = np.column_stack([to_host(offset.min(axis=0)), to_host(offset.max(axis=0))])
+    with np.errstate(all="ignore"):
+        overflows = not np.isfinite(head.link(ends[None].astype(head.dtype))).all()
+    if overflows:
+        raise ValueError(
+            f"offset reaches {abs(ends).max():g}, which makes the model predict infinity. It is a "
+            "margin, which comes before the link: for an exposure, pass its logarithm."
         )
 
 

@@ -27,6 +27,9 @@ from gpu_pfi.models.parsed import ParsedModel
 TREES_IN_A_COLUMN = 4
 """A further column is a category with a bit for each. More would give it too many bins."""
 
+TIES = 2.0**12
+"""A probability that is added to this keeps 40 bits."""
+
 _BITS = np.arange(1 << TREES_IN_A_COLUMN)[:, None] >> np.arange(TREES_IN_A_COLUMN) & 1
 
 
@@ -119,3 +122,7 @@ class OutOfBagEngine(ForestEngine):
 
     def apply_row_inputs(self, margins: Array, rows: slice | Array) -> None:
         margins /= self._counts[rows]
+        if "label" in self.job.outputs:
+            # Few trees often tie, as 1/3 + 2/3 does. Adding a power of two rounds such means alike.
+            margins += TIES
+            margins -= TIES
