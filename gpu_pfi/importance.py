@@ -106,8 +106,10 @@ def permutation_importance(
         The last two take a power or quantile, as in "tweedie@1.5", or else the model's own.
         From probabilities or decisions: "auc", "pr_auc", "logloss", "brier". From labels:
         "accuracy", "balanced_accuracy", "precision", "recall", "f1", "mean_per_class_error".
-        "auto" is "rmse" for regression, "auc" for two classes, "logloss" for more, and "accuracy"
-        for a classifier that has only labels.
+        For rankers: "ndcg" or "ndcg@10", with the queries as `clusters`. For survival: "c_index",
+        with y as (time, event), or as times that are negative where censored. "auto" is the last
+        two for those models, "rmse" for regression, "auc" for two classes, "logloss" for more or
+        for several labels, and "accuracy" for a classifier that has only labels.
     n_repeats
         How many shuffles; or "exact", the limit of infinitely many.
     n_samples

@@ -180,8 +180,11 @@ def _has_clear_label(margins: HostArray, head: Head) -> HostArray:
         return np.ones(margins.shape[2], bool)
     by_margin = head.label_rule == "margin"
     scores = np.sort((margins if by_margin else head.link(margins))[0].T, axis=1)
-    rival = scores[:, -2] if scores.shape[1] > 1 else 0.0 if by_margin else 0.5
-    return np.asarray(np.abs(scores[:, -1] - rival) > 1e-4 * np.abs(scores).max())
+    if scores.shape[1] == 1 or head.multilabel:
+        lead = np.abs(scores - (0.0 if by_margin else 0.5)).min(axis=1)
+    else:
+        lead = scores[:, -1] - scores[:, -2]
+    return np.asarray(lead > 1e-4 * np.abs(scores).max())
 
 
 def split_holds(

@@ -154,7 +154,7 @@ def outputs_of(margins: Array, head: Head, outputs: frozenset[Output]) -> Predic
             made[output], outputs = rule(margins), outputs - {output}
     label_from_link = "label" in outputs and head.label_rule == "probability"
     if "label" in outputs and not label_from_link:
-        made["label"] = _labels(margins, 0.0, head.second_class_at_zero)
+        made["label"] = _labels(margins, 0.0, head)
     linked = outputs & {"value", "probability"}
     if "decision" in outputs:
         made["decision"] = margins.copy() if linked or label_from_link else margins
@@ -162,13 +162,13 @@ def outputs_of(margins: Array, head: Head, outputs: frozenset[Output]) -> Predic
         values = head.link(margins)
         made.update(dict.fromkeys(linked, values))
         if label_from_link:
-            made["label"] = _labels(values, 0.5, head.second_class_at_zero)
+            made["label"] = _labels(values, 0.5, head)
     return made
 
 
-def _labels(scores: Array, threshold: float, second_class_at_threshold: bool) -> Array:
-    if scores.shape[1] == 1:
-        second = scores >= threshold if second_class_at_threshold else scores > threshold
+def _labels(scores: Array, threshold: float, head: Head) -> Array:
+    if scores.shape[1] == 1 or head.multilabel:
+        second = scores >= threshold if head.second_class_at_zero else scores > threshold
         return second.astype(np.int32)
     xp = namespace(scores)
     # One class at a time: NumPy's argmax over a middle axis copies the array and is slower.

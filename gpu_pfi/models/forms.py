@@ -41,6 +41,9 @@ class Head:
     """For margins that are not one for each class: new arrays of decisions, and of int32 labels
     shaped (variants, targets, rows). `label` takes the place of `label_rule`."""
 
+    multilabel: bool = False
+    """Whether each output is the lone one of a target of its own, which has two classes."""
+
 
 class Form(Protocol):
     """What every flat form has."""

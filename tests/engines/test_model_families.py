@@ -90,26 +90,12 @@ def test_a_fast_engine_equals_the_loop(name, device):
 
 
 @pytest.mark.filterwarnings("ignore:.*gblinear. is deprecated")
-@pytest.mark.parametrize("name", [n for n in tree_cases.UNSUPPORTED if "multilabel" not in n])
+@pytest.mark.parametrize("name", tree_cases.UNSUPPORTED)
 def test_other_models_are_stacked_and_equal_the_loop(name, device):
     model, X, y = tree_cases.UNSUPPORTED[name](0)
     check_case(model, X, y, "stacked", device, METHODS.get(name))
     with pytest.raises(ValueError, match="engine='forest' cannot serve"):
         gpu_pfi.permutation_importance(model, X, y, engine="forest", device=device)
-
-
-@pytest.mark.parametrize("name", [name for name in tree_cases.UNSUPPORTED if "multilabel" in name])
-def test_a_multilabel_model_is_served_by_its_own_scorer(name, device):
-    model, X, y = tree_cases.UNSUPPORTED[name](0)
-
-    def own_score(model, X, y):
-        return model.score(X, y)
-
-    result = gpu_pfi.permutation_importance(
-        model, X, y, metric=own_score, n_repeats=3, seed=0, device=device
-    )
-    assert result.engine == "stacked"
-    reference.assert_matches(result, reference.loop(lambda X: model.score(X, y), X), 1e-12)
 
 
 @pytest.mark.parametrize("name", pipeline_cases.CASES)

@@ -43,7 +43,6 @@ def targets(rng, X, kind):
         "binary": (signal > 0).astype(int),
         "classes": np.digitize(signal, [-0.8, 0.8]),
         "names": LABELS[np.digitize(signal, [-0.8, 0.8])],
-        "multilabel": np.column_stack([signal > 0, X[:, 1] > 0]).astype(int),
     }[kind]
 
 
@@ -457,7 +456,6 @@ CASES = {
 
 UNSUPPORTED = {
     "xgboost-linear": xgb_regressor(booster="gblinear", max_depth=None),
-    "xgboost-multilabel": xgb_classifier("multilabel"),
     "xgboost-subclass": then(xgb_regressor(), as_subclass),
     "xgboost-patched": then(xgb_regressor(), patch_predict),
     "lightgbm-linear-leaves": lgb_regressor(data="nan", linear_tree=True),
@@ -472,10 +470,8 @@ UNSUPPORTED = {
     "forest-patched-tree": then(
         ensemble("RandomForestRegressor"), lambda model: patch_predict(model.estimators_[2])
     ),
-    "forest-multilabel": ensemble("RandomForestClassifier", "multilabel"),
     "boosting-fitted-init": boosting_regressor(init=estimator("linear_model", "Ridge")),
     "linear-subclass": then(linear("Ridge"), as_subclass),
-    "linear-multilabel": linear("RidgeClassifier", "multilabel"),
     "linear-modified-huber": linear("SGDClassifier", "binary", loss="modified_huber"),
     "neighbours": sklearn("neighbors", "KNeighborsRegressor", data="", metric="cosine"),
 }

@@ -162,8 +162,15 @@ def _multi_output(model: Any, outputs: p.Outputs) -> p.Composition:
     positions = [np.searchsorted(classes, each).astype(np.int32) for each in own]
 
     def combine(answers: list[Predictions]) -> p.Combined:
-        pairs = zip(positions, _column(answers, "label"), strict=True)
-        return p.Combined({"label": _joined([namespace(at).asarray(to)[at] for to, at in pairs])})
+        made: Predictions = {}
+        if "label" in outputs:
+            pairs = zip(positions, _column(answers, "label"), strict=True)
+            made["label"] = _joined([namespace(at).asarray(to)[at] for to, at in pairs])
+        if "probability" in outputs and len(classes) == 2:
+            # Each target's is that of the second class, which its part may never have seen.
+            pairs = zip(positions, _column(answers, "probability"), strict=True)
+            made["probability"] = _joined([each[:, -1:] * int(to[-1]) for to, each in pairs])
+        return p.Combined(made)
 
     return p.Composition(parts, combine)
 

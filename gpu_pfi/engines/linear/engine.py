@@ -56,8 +56,9 @@ class LinearEngine(MarginEngine):
             self._seen = Seen(self.sources, form.encode(first, np.arange(len(form.weights)))[0])
         self._read_rows(form)
 
-        # Ties matter only to classes. The choice is made even if given, as it may refuse the rows.
-        chosen = 0.0 if job.outputs == {"value"} else self._choose_rounder()
+        # The choice is made even if given, as it may refuse the rows.
+        ties_matter = job.outputs != {"value"} or job.compares_rows
+        chosen = self._choose_rounder() if ties_matter else 0.0
         self.rounding = Agreed(chosen, self._seen) if job.rounding is None else job.rounding
         self._starts = np.cumsum([0, *map(len, self.columns)])
         put, columns = self.device.put, np.concatenate(self.columns)

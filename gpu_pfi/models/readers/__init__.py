@@ -40,6 +40,7 @@ _FAMILIES = (
     "sklearn_linear",
     "sklearn_networks",
     "sklearn_trees",
+    "sksurv",
     "xgboost",
 )
 _READERS: dict[str, Reader] = {

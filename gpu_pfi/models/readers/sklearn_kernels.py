@@ -241,12 +241,17 @@ def _read_neighbours_classifier(model: Any) -> Neighbours:
     classes = np.unique(np.concatenate(model.classes_))
     for target, own in enumerate(model.classes_):
         codes[:, target] = np.searchsorted(classes, own)[codes[:, target]] + target * len(classes)
-    head = Head(np.float64, links.identity, label=partial(_label_each_target, len(classes)))
+    link = _shares_of_second_class if len(classes) == 2 else links.identity
+    head = Head(np.float64, link, label=partial(_label_each_target, len(classes)))
     return _neighbours(model, codes, codes.shape[1] * len(classes), head)
 
 
 def _shares(weights: Array) -> Array:
     return namespace(weights).divide(weights, weights.sum(axis=1, keepdims=True), out=weights)
+
+
+def _shares_of_second_class(weights: Array) -> Array:
+    return weights[:, 1::2] / (weights[:, ::2] + weights[:, 1::2])
 
 
 def _label_each_target(n_classes: int, weights: Array) -> Array:

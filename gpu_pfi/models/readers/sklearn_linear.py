@@ -1,6 +1,7 @@
 """scikit-learn's linear, logistic and generalised linear models."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,8 @@ def _read_stochastic_classifier(model: Any) -> Linear:
 def _read_ridge_classifier(model: Any) -> Linear:
     require_fitted(model, "_label_binarizer")
     if model._label_binarizer.y_type_.startswith("multilabel"):
-        raise Unsupported("the classifier has several targets")
+        form = _read(model)
+        return replace(form, head=replace(form.head, multilabel=True))
     if len(model.classes_) < 2:
         raise Unsupported("the classifier knows one class only")
     return _read(model)

@@ -1,5 +1,6 @@
 """scikit-learn's multi-layer perceptrons."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ def _read(model: Any) -> Perceptron:
 def _read_classifier(model: Any) -> Perceptron:
     require_fitted(model, "_label_binarizer")
     if model._label_binarizer.y_type_.startswith("multilabel"):
-        raise Unsupported("the classifier has several targets")
+        form = _read(model)
+        return replace(form, head=replace(form.head, multilabel=True))
     if len(model.classes_) < 2:
         raise Unsupported("the classifier knows one class only")
     return _read(model)

@@ -49,7 +49,9 @@ def _read_average(model: Any, estimators: Sequence[Any]) -> Forest:
     if not hasattr(model, "classes_"):
         values = [tree.value[:, :, 0] for tree in trees]
     elif model.n_outputs_ > 1:
-        raise Unsupported("the classifier has several targets")
+        if any(len(own) != 2 or (own != model.classes_[0]).any() for own in model.classes_):
+            raise Unsupported("the classifier has several targets, not all of the same two classes")
+        values = [tree.value[:, :, 1] for tree in trees]
     elif len(model.classes_) < 2:
         raise Unsupported("the classifier knows one class only")
     else:
@@ -65,12 +67,12 @@ def _read_average(model: Any, estimators: Sequence[Any]) -> Forest:
     else:
         encode = ordinal_encoding(model, model._categorical_encoder, **rules)
     return Forest(
-        **_splits(trees, encode),
+        **splits_of(trees, encode),
         first_output=np.zeros(len(trees), np.int32),
         leaf_values=np.concatenate(values),
         base=np.zeros(values[0].shape[1]),
         divisor=float(len(trees)),
-        head=Head(np.float64, links.identity),
+        head=Head(np.float64, links.identity, multilabel=model.n_outputs_ > 1),
         encode=encode,
     )
 
@@ -87,7 +89,7 @@ def _read_gradient_boosting(model: Any) -> Forest:
     leaf_values *= model.learning_rate
     encode = TreeEncoding(dtype=np.float32)
     return Forest(
-        **_splits(trees, encode),
+        **splits_of(trees, encode),
         first_output=np.arange(len(trees), dtype=np.int32) % model.estimators_.shape[1],
         leaf_values=leaf_values,
         base=model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0],
@@ -103,7 +105,7 @@ def _plain_trees(estimators: Sequence[Any]) -> list[Any]:
     return [estimator.tree_ for estimator in estimators]
 
 
-def _splits(trees: list[Any], encode: Encoding) -> dict[str, Any]:
+def splits_of(trees: list[Any], encode: Encoding) -> dict[str, Any]:
     """The fields of a `Forest` that route rows, each written once, straight from the trees."""
     tables = [tree.__getstate__()["nodes"] for tree in trees]
     sizes = np.array([len(table) for table in tables])

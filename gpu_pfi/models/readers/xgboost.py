@@ -120,8 +120,6 @@ def _read_wrapper(model: Any) -> Forest:
     saved = _saved(booster)
     learner = saved["learner"]
     is_classifier = type(model).__name__.endswith("Classifier")
-    if is_classifier and int(learner["learner_model_param"]["num_target"]) > 1:
-        raise Unsupported("the classifier has several targets")
     if (learner["objective"]["name"] == "multi:softmax") != (
         is_classifier and model.objective == "multi:softmax"
     ):
@@ -165,6 +163,7 @@ def _read(saved: Any, n_rounds: int | None, missing: float) -> Forest:
     n_trees = model["iteration_indptr"][-1 if n_rounds is None else n_rounds]
     n_outputs = max(int(parameters["num_class"]), int(parameters["num_target"]))
     head = head_of(learner["objective"]["name"], n_outputs, tuple(saved["version"]))
+    head = replace(head, multilabel=int(parameters["num_target"]) > 1)
 
     trees: Trees = model["trees"]
     sizes = trees.counts("left_children", n_trees)

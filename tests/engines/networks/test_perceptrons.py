@@ -212,12 +212,10 @@ def test_an_outlier_leaves_no_rounding_behind(device):
 def test_what_it_cannot_speed_up_is_left_to_the_stacked_engine():
     X, y = rows(200, 40)
     flags = sparse.csr_array(X > 2, dtype=float)
-    labels = np.column_stack([y > 0, y > 1])
     for model, data, options, reason in [
         (perceptron(MLPRegressor, (24, 200, 200)), (X, y), {}, "too little"),
         (perceptron(MLPRegressor), (flags, y), {}, "too little"),
         (perceptron(MLPRegressor), (X, y), {"features": {"all": list(range(40))}}, "most of"),
-        (perceptron(MLPClassifier), (X, labels), {"metric": "accuracy"}, "several targets"),
     ]:
         result = run(fit(model, *data), *data, "cpu", **options)
         assert result.engine == "stacked" and reason in result.engine_reason

@@ -169,5 +169,6 @@ def _on_borders(forest: Forest, features: list[Feature]) -> Forest:
 
 READERS: dict[str, Reader] = {
     "catboost.CatBoostRegressor": _read_regressor,
+    "catboost.CatBoostRanker": _read_regressor,
     "catboost.CatBoostClassifier": _read_classifier,
 }
