@@ -4,8 +4,9 @@ import importlib.util
 
 import numpy as np
 import pytest
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.ensemble import AdaBoostRegressor, RandomForestClassifier
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.svm import SVR
 
@@ -46,6 +47,8 @@ def check_every_kernel(monkeypatch, n_rows, n_trees):
         check(model, X[few], y[few], engine=engine, features={0: [0, 2], 1: [1]})
     boosted = AdaBoostRegressor(n_estimators=n_trees, random_state=0).fit(X, y)
     check(boosted, X[:n_rows], y[:n_rows], metric="mae")
+    calibrated = CalibratedClassifierCV(RidgeClassifier(), method="isotonic", cv=2).fit(X, y > 0)
+    check(calibrated, X[:n_rows], y[:n_rows] > 0, metric="brier", n_repeats=1)
 
     X[rng.random(X.shape) < 0.1] = np.nan
     forest = RandomForestClassifier(n_trees, max_depth=4, random_state=0).fit(X, y > 0)
