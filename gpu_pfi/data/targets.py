@@ -66,6 +66,19 @@ def _describe_gaps(bad: Array) -> str | None:
     )
 
 
+_AS_EVENTS = (
+    "y holds infinity as the upper bound of censored times. Pass columns of (time, event) instead: "
+    "numpy.column_stack([lower, numpy.isfinite(upper)])."
+)
+
+
+def _holds_bounds(y: Array) -> bool:
+    """Whether it is the lower and upper bounds of survival times, as XGBoost trains on them."""
+    if y.dtype.kind != "f" or y.shape[1] != 2:
+        return False
+    return bool(((y[:, 0] < np.inf) & ((y[:, 0] == y[:, 1]) | (y[:, 1] == np.inf))).all())
+
+
 @dataclass(eq=False)
 class RowData:
     """The values that go with each row: y, with a column for each target, and the options'.
@@ -109,7 +122,7 @@ class RowData:
         xp, is_float = namespace(values), values.dtype.kind == "f"
         gaps = _describe_gaps(~xp.isfinite(values) if is_float else is_missing(values))
         if gaps and not (is_float and not xp.isinf(values).any()):
-            raise ValueError(gaps)
+            raise ValueError(_AS_EVENTS if _holds_bounds(values) else gaps)
         if sample_weight is None:
             return cls(values, None, shape, gaps)
         weights = _as_numbers(as_vector(sample_weight, "sample_weight"), "sample_weight")
@@ -221,7 +234,8 @@ def _as_numbers(values: Array, argument: str) -> Array:
         return values.astype(np.float64, copy=False)
     except (TypeError, ValueError):
         first = to_host(values[:1]).ravel().tolist()[0]
-        raise ValueError(f"{argument} must be numbers here, but holds {first!r}.") from None
+        advice = " Pass its fields as columns." * bool(values.dtype.names)
+        raise ValueError(f"{argument} must be numbers here, but holds {first!r}.{advice}") from None
 
 
 class Targets:

@@ -112,6 +112,11 @@ def bind_metrics(model: Model, data: Dataset, device: Device) -> list[Scorer]:
                 "tolerance and time_limit score samples of the rows, and "
                 f'{scorer.definition.name!r} is a sum over all. Give the loss reduction="mean".'
             )
+        if scorer.definition.by_query and data.rows is not None:
+            raise ValueError(
+                f"n_samples would split the queries that metric {scorer.definition.name!r} ranks. "
+                "Pass n_samples=None, and for a shorter run all rows of fewer queries."
+            )
     return scorers
 
 

@@ -26,6 +26,12 @@ class Parameter(NamedTuple):
     keyword: str | None = None
     """What the metric's `sklearn_function` calls it."""
 
+    optional: bool = False
+    """The metric can do without it, and then has a `setting` of None."""
+
+    in_name: bool = True
+    """Values under different settings cannot be compared, so a result names the model's own."""
+
 
 @dataclass(frozen=True)
 class Definition:
@@ -65,6 +71,9 @@ class Definition:
 
     masks: bool = False
     """It is the user's own, so NaN in y may mark targets that it leaves out."""
+
+    by_query: bool = False
+    """It scores each of the `clusters` as a whole, so a sample of the rows does not estimate it."""
 
     parameter: Parameter | None = None
     setting: Any = None
@@ -132,6 +141,9 @@ class Scorer:
     grows_with_rows = False
     """It is a sum over the rows, so its value on a sample does not estimate that on all."""
 
+    has_alternatives = True
+    """A loss for each row, such as the squared error, suits the models that it suits."""
+
     row_advice: str | None = None
     """How to get a loss for each row from a metric that has none."""
 
@@ -194,6 +206,18 @@ class Scorer:
             return predictions[:, position]
         second = predictions[:, 0]
         return second if position else 1 - second if self.output == "probability" else -second
+
+    def one_score(self, predictions: Array) -> Array:
+        """The value, or the positive class's score, that ranks each row, as (variants, rows)."""
+        if self.positive is not None:
+            return self.of_class(predictions, self.positive)
+        if predictions.shape[1] > 1:
+            raise ValueError(
+                f"The model predicts {predictions.shape[1]} values a row, and metric "
+                f"{self.definition.name!r} ranks the rows by one. Pass gpu_pfi.Predictor(model, "
+                "output='value', forward=...), where forward(model, X) returns that one."
+            )
+        return predictions[:, 0]
 
 
 class SumScorer(Scorer, ABC):

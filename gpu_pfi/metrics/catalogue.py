@@ -28,8 +28,10 @@ from gpu_pfi.metrics.losses import (
     RootSquaredError,
     SquaredError,
 )
+from gpu_pfi.metrics.queries import Ndcg
 from gpu_pfi.metrics.ranking import AveragePrecision, RocAuc
-from gpu_pfi.metrics.settings import POWER, QUANTILE
+from gpu_pfi.metrics.settings import CUTOFF, DIRECTION, POWER, QUANTILE
+from gpu_pfi.metrics.survival import Concordance
 from gpu_pfi.models import Output
 
 VALUES: tuple[Output, ...] = ("value",)
@@ -42,7 +44,7 @@ def error(
     name: str, scorer: Any, outputs: tuple[Output, ...], equals: str | None = None, **fields: Any
 ) -> Definition:
     """Define a metric that is 0 at best, and that `equals` a function of `sklearn.metrics`."""
-    fields["task"] = "regression" if outputs == VALUES else "classification"
+    fields.setdefault("task", "regression" if outputs == VALUES else "classification")
     return Definition(
         name, scorer, outputs, greater_is_better=False, best=0.0, sklearn_function=equals, **fields
     )
@@ -72,6 +74,10 @@ _BUILT_IN = [
     score("f1", F1, LABELS, "f1_score", has_positive=True),
     score("balanced_accuracy", BalancedAccuracy, LABELS, "balanced_accuracy_score"),
     error("mean_per_class_error", MeanPerClassError, LABELS),
+    score(
+        "ndcg", Ndcg, VALUES + RANKS, task=None, has_positive=True, by_query=True, parameter=CUTOFF
+    ),
+    score("c_index", Concordance, VALUES, parameter=DIRECTION),
 ]
 
 BY_NAME = {definition.name: definition for definition in _BUILT_IN}

@@ -1,4 +1,4 @@
-"""Several labels at once: y has a column of 0 and 1 for each of a function's scores.
+"""Several labels at once: y has a column of two classes for each of a model's scores.
 
 Each label is a question of two classes, and a metric is the mean over labels. A row is accurate
 only if all of its labels are right. Both are as in scikit-learn.
@@ -34,34 +34,58 @@ _ONE_HOT = (
 
 
 def is_multilabel(model: Model, targets: Targets) -> bool:
+    """Whether y says so of a function, which unlike an estimator does not say it itself."""
     if not model.raw_scores or targets.n_targets == 1 or targets.classes[:2] != [0, 1]:
         return False
     return set(targets.row_data.labels().tolist()) <= {0, 1}
 
 
 def takes_each_label(definition: Definition, model: Model, targets: Targets) -> bool:
-    """A metric of the user's own may read one-hot rows, and a torch loss any."""
-    if definition.outputs[:1] in ((), ("raw",)) or not is_multilabel(model, targets):
+    """A metric of the user's own may read an estimator's labels, or a function's one-hot rows, and
+    a torch loss any."""
+    if definition.outputs[:1] in ((), ("raw",)):
         return False
-    return _is_built_in(definition) or bool((targets.numbers.sum(axis=1) != 1).any())
+    if model.multilabel:
+        if not (served := model.outputs & set(definition.outputs)):
+            return False
+        return _built_in(definition) is not None or served != {"label"}
+    if not is_multilabel(model, targets):
+        return False
+    return _built_in(definition) is not None or bool((targets.numbers.sum(axis=1) != 1).any())
 
 
-def _is_built_in(definition: Definition) -> bool:
-    return definition.name in BY_NAME and definition.build is BY_NAME[definition.name].build
+def _built_in(definition: Definition) -> Definition | None:
+    """The metric of classes whose mean over the labels this one is."""
+    for each in BY_NAME.values():
+        # These two scorers take that mean too. One that has a fallback has no other options.
+        is_scorer = each.name in ("auc", "pr_auc") and definition.fallback is not None
+        is_same = each.sklearn_function == definition.sklearn_function
+        if is_same and (is_scorer or each.build is definition.build):
+            return each if each.task == "classification" else None
+    return None
 
 
 def bind_multilabel(definition: Definition, model: Model, targets: Targets) -> Scorer:
-    if not _is_built_in(definition) or definition.task != model.task:
+    if definition.pos_label is not None:
+        raise Unsuited("pos_label does not go with several labels at once. Leave it out.")
+    if model.multilabel and definition.masks:  # A `Metric` gets a column for each label.
+        plain = replace(definition, has_positive=False)
+        return definition.build(plain, targets, definition.outputs[0])
+    if (built_in := _built_in(definition)) is None:
+        own = (
+            "a gpu_pfi.Metric with needs='probability'"
+            if model.multilabel
+            else "output='value' and a gpu_pfi.Metric"
+        )
         served = [name for name, each in BY_NAME.items() if each.task == model.task]
         raise Unsuited(
             f"metric {definition.name!r} does not serve several labels at once. Choose from "
-            f"{served}, or pass output='value' and a gpu_pfi.Metric, which gets the model's scores."
+            f"{served}, or pass {own}, which gets the model's scores."
         )
-    if definition.pos_label is not None:
-        raise Unsuited("pos_label does not go with several labels at once. Leave it out.")
-    logits = model.raw_scores == "logit"
-    made = {"label", "probability", *["logit", "decision"] * logits}
-    output = next(each for each in definition.outputs if each in made)
+    definition = replace(definition, build=built_in.build)
+    output = next((each for each in definition.outputs if each in model.outputs), None)
+    if output is None:
+        raise Unsuited(f"metric {definition.name!r} needs a decision, and model has probabilities.")
     kind: Any = definition.build
     wrapper = _Whole if issubclass(kind, WholeScorer) else _Sums
     if issubclass(kind, SumScorer) and issubclass(kind, RowLosses):
@@ -71,13 +95,14 @@ def bind_multilabel(definition: Definition, model: Model, targets: Targets) -> S
 
 class _EachLabel(Scorer):
     def __init__(self, definition: Definition, targets: Targets, output: Output, model: Model):
-        super().__init__(replace(definition, has_positive=False), targets, "raw")
+        taken = output if model.multilabel else "raw"
+        super().__init__(replace(definition, has_positive=False), targets, taken)
         self._logits, self._parts = model.raw_scores == "logit", []
         together = definition.name == "accuracy"
         for label in range(1 if together else targets.n_targets):
             columns = slice(None) if together else slice(label, label + 1)
             row_data = replace(targets.row_data, y=targets.row_data.y[:, columns], shape=None)
-            own = Targets(row_data, np.arange(2), self.device)
+            own = Targets(row_data, np.asarray(targets.classes[:2]), self.device)
             try:
                 self._parts.append((definition.build(definition, own, output), columns))
             except Unscorable as reason:
@@ -86,12 +111,18 @@ class _EachLabel(Scorer):
         self.bytes_per_prediction = 16 + max(each.bytes_per_prediction for each in scorers)
         self.bytes_per_variant = max(each.bytes_per_variant for each in scorers)
         self.resident_bytes = sum(each.resident_bytes + each.targets.nbytes for each in scorers)
-        self._several = (self.device.put(targets.numbers).sum(axis=1) != 1).astype(np.float64)
+        self._several = self.device.xp.ones(targets.n_rows)
+        """1 for each row that shows y to be no single label in one-hot form."""
+        if not model.multilabel:
+            self._several *= self.device.put(targets.numbers).sum(axis=1) != 1
         self.n_sums = 1 + sum(each.n_sums for each in scorers)
 
     def _each(self, scores: Array) -> Iterator[tuple[Any, Array]]:
         """Each label's scorer, with its predictions."""
         self.check_shape(size=scores.shape[1])
+        if self.output != "raw":
+            yield from ((scorer, scores[:, columns]) for scorer, columns in self._parts)
+            return
         if not self._logits:
             check_probabilities(scores, sums=False, function="model")
         for scorer, columns in self._parts:

@@ -116,9 +116,13 @@ def bind_all(
 def automatic(model: Model, pos_label: Hashable) -> Definition:
     """What "auto" stands for. It depends on the model, and never on the rows."""
     if model.off_scale:
-        raise ValueError(refusal(model.off_scale))
-    if model.classes is None:
+        if not (objective := model.objective).only_orders:
+            raise ValueError(refusal(model.off_scale))
+        chosen = BY_NAME["ndcg" if objective.predicts == "relevance" else "c_index"]
+    elif model.classes is None:
         chosen = BY_NAME["rmse" if pos_label is None else "auc"]
+    elif model.multilabel and "probability" in model.outputs:
+        chosen = BY_NAME["logloss"]  # AUC would need rows of every label.
     else:
         chosen = BY_NAME["auc" if len(model.classes) == 2 or pos_label is not None else "logloss"]
         if not model.outputs & set(chosen.outputs):
@@ -218,14 +222,16 @@ def check_serves(scorer: Scorer, exact: bool, interval: str | None, per_row: boo
     other = '"logloss", "brier" or "accuracy"' if scorer.targets.classes else '"mse" or "mae"'
     advice = f" {scorer.row_advice}" if scorer.row_advice else ""
     if exact and not isinstance(scorer, SumScorer):
+        instead = f", or a metric such as {other}" * scorer.has_alternatives
         raise ValueError(
             f'n_repeats="exact" serves metrics that are sums over rows, and {name!r} is not one. '
-            f"Pass a number of repeats, or a metric such as {other}.{advice}"
+            f"Pass a number of repeats{instead}.{advice}"
         )
     for option in filter(None, [interval, "per_row" * per_row]):
         if not isinstance(scorer, RowLosses):
+            way_out = f"Use a metric such as {other}" if scorer.has_alternatives else "Leave it out"
             raise ValueError(
                 f"{option} needs a loss for each row, which metric {name!r} does not have. "
-                f"Use a metric such as {other}.{advice}"
+                f"{way_out}.{advice}"
             )
         scorer.check_rows(option)

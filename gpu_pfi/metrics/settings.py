@@ -25,6 +25,24 @@ QUANTILE = Parameter(
     of_model=lambda objective: objective.quantile,
     keyword="alpha",
 )
+CUTOFF = Parameter(
+    "the number of places",
+    allowed="a whole number from 1 up",
+    example="10",
+    convert=int,
+    allows=lambda places: places > 0,
+    of_model=lambda objective: objective.cutoff,
+    optional=True,
+)
+DIRECTION = Parameter(
+    "the direction",
+    allowed="'risk' if higher predictions mean sooner events, or 'time' if they mean later ones",
+    example="risk",
+    convert=str,
+    allows=lambda direction: direction in ("risk", "time"),
+    of_model=lambda objective: "time" if objective.predicts == "y" else objective.predicts,
+    in_name=False,
+)
 
 
 def converted(parameter: Parameter, given: Any) -> Any:
@@ -54,11 +72,13 @@ def with_model_setting(definition: Definition, model: Model) -> Definition:
     if parameter is None or definition.setting is not None:
         return definition
     if (setting := converted(parameter, parameter.of_model(model.objective))) is None:
+        if parameter.optional:
+            return definition
         raise Unsuited(
             f"metric {name!r} needs {parameter.meaning}, which this model does not tell. Put it "
             f"after an @, as in '{name}@{parameter.example}'. It is {parameter.allowed}."
         )
-    return _named_with(definition, setting)
+    return (_named_with if parameter.in_name else replace)(definition, setting=setting)
 
 
 def _named_with(definition: Definition, setting: Any) -> Definition:

@@ -48,6 +48,10 @@ class Model(ABC):
     raw_scores: Literal["logit", "probability"] | None = None
     """What its raw output holds, if it has one."""
 
+    multilabel = False
+    """It was fitted on several targets of the same two classes. Its probability and its decision
+    then have a column for each target, which is that of the second class."""
+
     decides_by_logit = False
     """Whether its decision is a logit, though `outputs` has only the former."""
 

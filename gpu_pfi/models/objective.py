@@ -16,3 +16,8 @@ class Objective(NamedTuple):
 
     cutoff: int | None = None
     """How many of a query's first rows count in the NDCG by which it was evaluated."""
+
+    @property
+    def only_orders(self) -> bool:
+        """Whether its values are to be judged by their order, as a ranker's or survival model's."""
+        return self.predicts in ("relevance", "risk", "time")

@@ -24,7 +24,7 @@ class Sorted(NamedTuple):
 
 
 @portable
-def _skip(scores: Array, start: Any, score: Any, ties_too: bool) -> Any:
+def skip(scores: Array, start: Any, score: Any, ties_too: bool) -> Any:
     """The first position from `start` on that is not below (or tied with) `score`.
 
     Steps double and then halve, so a short way costs little and a long one its logarithm.
@@ -53,8 +53,8 @@ def _weight_before(rows: Sorted, variant: Any, position: Any) -> Any:
 def _weight_below(rows: Sorted, variant: Any, start: Any, score: Any) -> tuple[Any, Any]:
     """The count of rows below `score`, and their weight plus half that of the tied ones."""
     scores = rows.scores[np.uint64(variant)]
-    below = _skip(scores, start, score, False)
-    through = _skip(scores, below, score, True)
+    below = skip(scores, start, score, False)
+    through = skip(scores, below, score, True)
     weight = _weight_before(rows, variant, below) + _weight_before(rows, variant, through)
     return below, 0.5 * weight
 
@@ -83,7 +83,7 @@ def sum_areas(team: Team, positives: Sorted, negatives: Sorted, roc: bool, parti
             if roc:
                 total += weight * beaten
             elif weight > 0:
-                first_tied = _skip(scores, first_tied, score, False)
+                first_tied = skip(scores, first_tied, score, False)
                 hits = all_positive - _weight_before(positives, variant, first_tied)
                 misses = all_negative - _weight_before(negatives, variant, below)
                 total += weight * hits / (hits + misses)

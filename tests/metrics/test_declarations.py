@@ -66,8 +66,9 @@ def test_a_function_that_borrows_scikit_learns_names_is_called():
 )
 def test_a_metric_is_symmetric_just_when_it_says_so(name):
     model, X, y = classification(2)
+    options = {"metric": name, "clusters": np.arange(len(y)) % 9, "seed": 0}
     first, second = (
-        gpu_pfi.permutation_importance(model, X, y, metric=name, pos_label=label, seed=0).scores
+        gpu_pfi.permutation_importance(model, X, y, pos_label=label, **options).scores
         for label in model.classes_
     )
     assert np.allclose(first, second) == catalogue.BY_NAME[name].symmetric

@@ -178,7 +178,7 @@ def test_one_hot_rows_are_not_taken_for_several_labels(metric):
 
 def test_several_labels_never_get_a_softmax():
     metric = Metric(metrics.roc_auc_score, greater_is_better=True, needs="probability")
-    for each in metric, "roc_auc":
+    for each in metric, "neg_log_loss":
         with pytest.raises(ValueError, match="several labels at once"):
             run(Predictor(shaped(3), output="logit"), NOISY[:, :3] > 0, each)
 

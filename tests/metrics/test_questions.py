@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.mixture import GaussianMixture
 from sklearn.model_selection import GridSearchCV
 from sklearn.multioutput import MultiOutputRegressor
-from sklearn.neighbors import KNeighborsClassifier, LocalOutlierFactor
+from sklearn.neighbors import LocalOutlierFactor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC, OneClassSVM
@@ -99,25 +99,14 @@ class Survival(RegressorMixin, BaseEstimator):
         raise NotImplementedError
 
 
-QUERIES = np.arange(N) // 15
 OFF = {
-    "xgboost cox": lambda: xgb("survival:cox"),
-    "xgboost cox booster": lambda: xgb("survival:cox").get_booster(),
-    "xgboost aft": lambda: xgb_train({"objective": "survival:aft"}),
     "xgboost logitraw": lambda: xgb("binary:logitraw", TWO),
-    "xgboost ranker": lambda: xgb("rank:ndcg", TWO, "XGBRanker", {"qid": QUERIES}),
-    "xgboost ranking booster": lambda: xgb_train({"objective": "rank:pairwise"}, TWO),
     "xgboost quantiles": lambda: xgb("reg:quantileerror", quantile_alpha=[0.1, 0.9]),
     "xgboost custom": lambda: xgb(logistic_loss, TWO, base_score=0.1),
     "xgboost custom, loaded": lambda: xgb_reloaded(xgb(logistic_loss, TWO)),
     "xgboost custom booster": lambda: xgb_train({}, TWO, obj=lambda m, _: logistic_loss(TWO, m)),
-    "lightgbm ranker": lambda: lgbm("lambdarank", TWO, "LGBMRanker", group=[15] * 10),
-    "lightgbm ranking booster": lambda: lgbm("rank_xendcg", TWO, "LGBMRanker", group=[N]).booster_,
     "lightgbm intensity": lambda: lgbm("xentlambda", TWO),
     "lightgbm custom": lambda: lgbm(logistic_loss, TWO),
-    "catboost cox": lambda: cat("Cox"),
-    "catboost aft": lambda: cat("SurvivalAft", np.c_[TIMES, TIMES + 1]),
-    "catboost ranker": lambda: cat("YetiRank", TWO, "CatBoostRanker", {"group_id": QUERIES}),
     "catboost uncertainty": lambda: cat("RMSEWithUncertainty"),
     "catboost quantiles": lambda: cat("MultiQuantile:alpha=0.1,0.9"),
     "catboost log quantile": lambda: cat("LogLinQuantile"),
@@ -189,8 +178,11 @@ def test_auto_looks_inside_wrappers(name):
         make_pipeline(WRAPPERS[name](clone(xgb(objective)))).fit(X, y)
         for objective in ("survival:cox", "reg:squarederror")
     )
-    with pytest.raises(ValueError, match=OFF_SCALE + ".*survival:cox"):
-        run(cox, y)
+    if name == "vote":
+        with pytest.raises(ValueError, match=OFF_SCALE + ".*survival:cox"):
+            run(cox, y)
+    else:
+        assert run(cox, y).metric == "c_index"
     assert run(plain, y).metric == "rmse"
 
 
@@ -211,12 +203,13 @@ def test_callbacks_refuse_an_output_on_another_scale():
     xgboost, lightgbm = (
         pytest.importorskip(f"gpu_pfi.integrations.{n}") for n in ("xgboost", "lightgbm")
     )
-    for objective, y in ("survival:cox", TIMES), (logistic_loss, TWO):
+    for objective in "reg:quantileerror", logistic_loss:
+        options = {} if callable(objective) else {"quantile_alpha": [0.1, 0.9]}
         with pytest.raises(ValueError, match=OFF_SCALE):
-            xgb(objective, y, callbacks=[xgboost.ImportanceCallback(X, y, every=5)])
+            xgb(objective, TWO, callbacks=[xgboost.ImportanceCallback(X, TWO, every=5)], **options)
     callback = lightgbm.ImportanceCallback(X, TWO, every=5)
     with pytest.raises(ValueError, match=OFF_SCALE):
-        lgbm("lambdarank", TWO, "LGBMRanker", group=[N], callbacks=[callback])
+        lgbm("xentlambda", TWO, callbacks=[callback])
 
 
 @pytest.mark.parametrize("kind", [KMeans, GaussianMixture])
@@ -256,7 +249,6 @@ def test_plot_permuted_shows_only_an_estimate_of_y(monkeypatch):
             TWO,
             "accuracy",
         ),
-        (KNeighborsClassifier(), np.c_[TWO, X[:, 2] > 0], "accuracy"),
     ],
 )
 def test_auto_serves_a_classifier_without_probabilities(model, y, name):

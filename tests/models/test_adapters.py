@@ -115,9 +115,9 @@ def test_whole_numbers_stay_a_regression_target():
         (RidgeClassifier(), np.c_[MULTILABEL, TWO]),
     ],
 )
-def test_several_targets_give_labels_only(estimator, y):
+def test_several_targets_have_scores_only_if_they_share_two_classes(estimator, y):
     model = assert_is_the_classifier(estimator.fit(X, y))
-    assert model.outputs == {"label"}
+    assert model.multilabel == (model.outputs != {"label"}) == (y.max() == 1)
     assert_array_equal(model.classes, np.unique(y))
 
 
@@ -460,7 +460,7 @@ def test_catboost_gives_its_own_predictions(loss, y):
     catboost = pytest.importorskip("catboost")
     estimator = catboost.CatBoostClassifier(loss_function=loss, **CATBOOST).fit(X, y)
     model = assert_is_the_classifier(estimator)
-    assert ("probability" in model.outputs) == (y.ndim == 1)
+    assert model.multilabel == (y.ndim == 2)
     plain = adapt(catboost.CatBoost({"loss_function": loss, **CATBOOST}).fit(X, y))
     assert plain.outputs == model.outputs
     assert_array_equal(predicted(plain, "label"), columns(plain.original.predict(X, "Class")))

@@ -76,6 +76,26 @@ def score(metric, y, predicted, classes=None, weights=None, pos_label=None):
     return np.mean([function(y == c, predicted[:, classes.index(c)], **weighted) for c in present])
 
 
+def ndcg(y, scores, queries, k=None, weights=None):
+    """The mean of scikit-learn's NDCG of each query, under the mean weight of its rows."""
+    weights, found = np.ones(len(y)) if weights is None else weights, []
+    for query in np.unique(queries):
+        own = queries == query
+        # scikit-learn refuses a query of one row, and an irrelevant last row changes nothing.
+        pair = [np.append(y[own], 0)], [np.append(scores[own], -1e300)]
+        found.append((metrics.ndcg_score(*pair, k=k), weights[own].mean()))
+    values, weights = np.transpose(found)
+    return np.average(values, weights=weights)
+
+
+def c_index(times, events, risks, weights=None):
+    """Harrell's, from every pair of an event and a row that outlived it."""
+    weights = np.ones(len(times)) if weights is None else weights
+    outlived = (times > times[:, None]) | ((times == times[:, None]) & ~events)
+    pairs = outlived * (events * weights)[:, None] * weights
+    return (pairs * (np.sign(risks[:, None] - risks) + 1) / 2).sum() / pairs.sum()
+
+
 def model_score(model, X, y, metric, weights=None, pos_label=None):
     """A scikit-learn style model's score."""
     classes = getattr(model, "classes_", None)

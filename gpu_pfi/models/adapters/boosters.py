@@ -71,11 +71,9 @@ class CatBoostModel(Estimator):
         super().__init__(model)
         if is_instance(model, "catboost", "CatBoostRegressor") or not len(model.classes_):
             self.task, self.classes, self.outputs = "regression", None, frozenset({"value"})
-        elif is_multilabel(model):
-            self.task, self.classes = "classification", np.arange(2)
-            self.outputs = frozenset({"label"})
         else:
-            self.task, self.classes = "classification", np.asarray(model.classes_)
+            self.task, self.multilabel = "classification", is_multilabel(model)
+            self.classes = np.arange(2) if self.multilabel else np.asarray(model.classes_)
             self.outputs = frozenset({"probability", "label"})
 
     def _call(self, X: Any, output: Output) -> Any:

@@ -57,7 +57,7 @@ def declared(predictor: Predictor, inner: Model) -> Model | None:
     changes = is_bare and source in ("value", "decision") and returns != "label"
     if returns is None or not inner.rowwise or not (source == returns or changes):
         return None
-    if returns == "label" and predictor.classes is not None:
+    if predictor.classes is not None if returns == "label" else inner.multilabel:
         return None
     return Declared(inner, method, returns, predictor.classes, predictor)
 

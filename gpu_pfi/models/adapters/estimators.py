@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, is_instance, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, is_instance, namespace, to_host
 from gpu_pfi.data.conversion import as_array, count_rows
 from gpu_pfi.models.adapters import scales, task, traits
 from gpu_pfi.models.adapters.columns import fitted_columns
@@ -57,10 +57,11 @@ class Estimator(task.InferringModel):
             self.task = "classification"
             if isinstance(classes, list | tuple) and hasattr(classes[0], "shape"):
                 self.classes = np.unique(np.concatenate([_on_host(one) for one in classes]))
-                scores.clear()
+                self.multilabel = len(self.classes) == 2
+                if not self.multilabel:
+                    scores.clear()
             elif any(map(traits.is_multilabel, parts)):
-                self.classes = np.arange(2)
-                scores.clear()
+                self.classes, self.multilabel = np.arange(2), True
             elif classes is not None:
                 self.classes = _on_host(classes)
             if any(map(traits.is_one_vs_one, parts)):
@@ -77,6 +78,8 @@ class Estimator(task.InferringModel):
 
     def _undeclared_output(self, needs: Collection[Output] | None) -> Literal["value", "label"]:
         if needs is None and self.off_scale:
+            if self.objective.only_orders:
+                return "value"
             raise ValueError(
                 f"{scales.refusal(self.off_scale)} gpu_pfi.Predictor(model.predict, output=...) "
                 "says so too."
@@ -102,7 +105,8 @@ class Estimator(task.InferringModel):
         if derive_labels:
             if source not in outputs:
                 check_no_nan(found[source])
-            found["label"] = first_largest(found[source], 0.5 if source == "probability" else 0.0)
+            threshold = 0.5 if source == "probability" else 0.0
+            found["label"] = first_largest(found[source], threshold, self.multilabel)
         return {name: found[name] for name in outputs}
 
     def _has_labels(self) -> bool:
@@ -120,17 +124,34 @@ class Estimator(task.InferringModel):
             X = X.view()  # CatBoost would leave a column-major array read-only.
         config = self._config  # A worker process may not have imported scikit-learn yet.
         with import_module("sklearn").config_context(**config) if config else nullcontext():
-            return as_columns(self._call(X, output), n_rows, f"model.{METHODS[output]}(X)")
+            returned = self._call(X, output)
+        call = f"model.{METHODS[output]}(X)"
+        if self.multilabel and output == "probability" and _is_for_each_target(returned):
+            returned = self._of_second_class([as_columns(each, n_rows, call) for each in returned])
+        return as_columns(returned, n_rows, call)
+
+    def _of_second_class(self, probabilities: list[Array]) -> Array:
+        """From each target's own probabilities. A target may have had one class in training."""
+        assert self.classes is not None
+        columns = [
+            each[:, -1] * bool(_on_host(own)[-1] == self.classes[1])
+            for each, own in zip(probabilities, self.original.classes_, strict=True)
+        ]
+        return namespace(columns[0]).stack(columns, axis=1)
 
     def _output(self, X: Any, output: Output) -> Array:
         made = self._as_output(self._columns(X, output), output, f"model.{METHODS[output]}")
-        return as_decision(made) if output == "decision" else made
+        return as_decision(made) if output == "decision" and not self.multilabel else made
 
 
 def _marks_outliers_negative(detector: Any) -> bool:
     """Other libraries' detectors, such as PyOD's, declare the same type and score the other way."""
     finals = final_estimators(detector)
     return all(is_instance(final, "sklearn.base", "OutlierMixin") for final in finals)
+
+
+def _is_for_each_target(returned: Any) -> bool:
+    return isinstance(returned, list) and getattr(returned[0], "ndim", 0) == 2
 
 
 def _on_host(classes: Any) -> HostArray:

@@ -9,7 +9,7 @@ from gpu_pfi.backend.arrays import is_instance
 from gpu_pfi.models.adapters import scales
 from gpu_pfi.models.adapters.traits import xgboost_settings
 from gpu_pfi.models.objective import Objective
-from gpu_pfi.models.recognition import declared_type, final_estimators, library_of
+from gpu_pfi.models.recognition import declared_type, final_estimators, library_of, named_steps
 
 _POWERS = {"poisson": 1.0, "gamma": 2.0}
 
@@ -22,7 +22,9 @@ _CATBOOST_RANKINGS = {
 
 def objective_of(model: Any) -> Objective:
     """What all of the estimators that make a model's predictions agree on."""
-    each = zip(*map(_of_estimator, final_estimators(model)), strict=True)
+    # `final_estimators` stops short of a lone tree at the end of a pipeline or search.
+    finals = [named_steps(final)[-1][1] for final in final_estimators(model)]
+    each = zip(*map(_of_estimator, finals), strict=True)
     return Objective(*(values[0] if len(set(values)) == 1 else None for values in each))
 
 
@@ -71,8 +73,8 @@ def _of_xgboost(model: Any) -> Objective:
     objective = settings["objective"]
     kind, _, name = objective["name"].partition(":")
     if kind == "rank":
-        # The last metric is the one that stops training early.
-        names = [each["name"] for each in settings.get("metrics", ())]
+        # The last metric is the one that stops training early. XGBoost adds ndcg@32 unasked.
+        names = [each["name"] for each in settings.get("metrics", ()) if each["name"] != "ndcg@32"]
         asked = (model.eval_metric if wrapped else None) or names
         cutoffs = re.findall(r"ndcg@(\d+)", str(asked))
         return Objective("relevance", cutoff=int(cutoffs[-1]) if cutoffs else None)

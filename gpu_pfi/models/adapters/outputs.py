@@ -137,10 +137,11 @@ def logits_to_probabilities(logits: Array) -> Array:
     return (links.sigmoid if logits.shape[1] == 1 else links.softmax)(logits.copy())
 
 
-def first_largest(scores: Array, threshold: float) -> Array:
-    """The labels that scores imply. A lone column gives the second class above `threshold`."""
-    labels = scores > threshold if scores.shape[1] == 1 else scores.argmax(axis=1)[:, None]
-    return labels.astype(np.int32)
+def first_largest(scores: Array, threshold: float, multilabel: bool = False) -> Array:
+    """The labels that scores imply. A target's lone column gives its second class above
+    `threshold`."""
+    lone = multilabel or scores.shape[1] == 1
+    return (scores > threshold if lone else scores.argmax(axis=1)[:, None]).astype(np.int32)
 
 
 def check_no_nan(scores: Array) -> None:

@@ -44,8 +44,9 @@ def refusal(off_scale: str) -> str:
     return (
         f"metric='auto' cannot compare this model's output with y: {off_scale}. Pass "
         "metric=gpu_pfi.Metric(function, greater_is_better=...) with a function of (y, prediction) "
-        "that suits the model, such as a concordance index, NDCG or the loss that it was trained "
-        "on. If its output does estimate y, say so by naming a metric such as 'rmse'."
+        "that suits the model, such as the loss that it was trained on. If only the order of its "
+        "values counts, pass 'ndcg', 'c_index@risk' or 'c_index@time'. If its output does estimate "
+        "y, say so by naming a metric such as 'rmse'."
     )
 
 

@@ -38,7 +38,8 @@ class InferringModel(Model):
         if output == "label":
             return positions_in(self.classes, columns, _label_remedy(source))
         scores = as_numbers(columns, copy=not self.rowwise)
-        check_width(scores, self.classes)
+        if not self.multilabel:
+            check_width(scores, self.classes)
         if output == "probability" and not (on_gpu(scores) and self._checked_on_gpu):
             check_probabilities(scores, sums=self.sums_to_one, function=source)
             self._checked_on_gpu = on_gpu(scores)  # A check waits for the GPU, so run one only.

@@ -94,7 +94,7 @@ class XGBoostModel(Model):
         else:
             classifies = objective.startswith(("binary:", "multi:"))
         sizes = settings["learner_model_param"]
-        self._multilabel = int(sizes["num_target"]) > 1
+        self.multilabel = classifies and int(sizes["num_target"]) > 1
         self._margins = classifies and objective == "multi:softmax"
         self.task = "classification" if classifies else "regression"
         self.classes = class_labels(max(int(sizes["num_class"]), 2)) if classifies else None
@@ -105,9 +105,7 @@ class XGBoostModel(Model):
         if not classifies:
             self.outputs = frozenset({"value"})
         elif objective == "binary:logitraw" and not wrapped:
-            self.outputs = frozenset(() if self._multilabel else ("decision",))
-        elif self._multilabel:
-            self.outputs = frozenset({"label"})
+            self.outputs = frozenset({"decision"})
         elif self._margins or objective in _PROBABILITY_OBJECTIVES:
             self.outputs = frozenset({"probability", "label"})
         else:  # The scores are raw margins, and the wrapper still predicts class 1 above 0.5.
@@ -131,10 +129,8 @@ class XGBoostModel(Model):
         return {output: self._output(scores, output) for output in outputs}
 
     def _output(self, scores: Array, output: Output) -> Array:
-        if output == "label" and self._multilabel:
-            return (scores > 0.5).astype(np.int32)
         if output == "label":
-            return first_largest(scores, 0.5)
+            return first_largest(scores, 0.5, self.multilabel)
         if output == "probability" and self._margins:
             return logits_to_probabilities(scores)
         return scores
