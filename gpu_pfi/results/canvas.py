@@ -1,5 +1,6 @@
 """The matplotlib parts that all plots share: axes, literal text, bars and boxes."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,6 +18,9 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 INK = "0.15"
 INCHES_PER_CHARACTER = 0.085
 LEGEND_ROWS = 25
+
+MAX_NAMES = 80
+"""A grid with more rows names every second one, or every third."""
 
 
 def panels(
@@ -75,6 +79,48 @@ def name_rows(ax: "Axes", names: Sequence[Hashable]) -> None:
     ax.set_ylim(len(names) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
     ax.grid(axis="x", color="0.9")
+
+
+def name_columns(ax: "Axes", places: HostArray, names: Sequence[Hashable]) -> None:
+    """Long names are slanted, so that they do not run into each other."""
+    is_long = text_width(names) > 0.3
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(places, short_names(names), **LITERAL | (slant if is_long else {}))
+
+
+def grid(ax: "Axes", values: HostArray, *, origin: float, measure: str) -> None:
+    """A cell for each value: white at `origin`, blue above it, red below, and grey for NaN."""
+    import matplotlib
+
+    finite = values[np.isfinite(values)]
+    reach = float(abs(finite - origin).max(initial=0)) or 1.0
+    shades = matplotlib.colormaps["RdBu"].with_extremes(bad="0.8")
+    limits: dict[str, Any] = {"vmin": origin - reach, "vmax": origin + reach}
+    shown = np.minimum(values, origin + reach)
+    cells = ax.imshow(shown, shades, aspect="auto", interpolation="nearest", **limits)
+    for row, column in np.argwhere(np.isposinf(values)).tolist():
+        ax.text(column, row, "∞", color="white", ha="center", va="center", **LITERAL)
+    scale = ax.figure.colorbar(cells, ax=ax, shrink=min(1, 20 / len(values) + 0.2))
+    scale.ax.set_ylim(float(finite.min(initial=origin)), origin + reach)
+    scale.set_label(measure, **LITERAL)
+
+
+def name_grid(
+    ax: "Axes",
+    rows: Sequence[Hashable],
+    columns: Sequence[Hashable],
+    notes: Sequence[str],
+    notes_title: str,
+) -> None:
+    """Name a grid's rows and columns, and put a note to the right of each row."""
+    named, places = slice(None, None, math.ceil(len(rows) / MAX_NAMES)), range(len(rows))
+    ax.set_yticks(places[named], short_names(rows)[named], **LITERAL)
+    name_columns(ax, np.arange(len(columns)), columns)
+    right = ax.secondary_yaxis("right")
+    right.set_ticks(places[named], notes[named], color="0.4", fontsize="small")
+    right.set_ylabel(notes_title, color="0.4")
+    right.tick_params(length=0)
+    ax.tick_params(length=0)
 
 
 def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[Hashable], title: str = "") -> None:

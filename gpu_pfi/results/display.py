@@ -1,8 +1,10 @@
 """Lines and tables as text and as a notebook's HTML."""
 
 import html
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,6 +49,19 @@ def first_and_last(lines: list[str]) -> list[str]:
 def some_names(names: Sequence[Hashable]) -> str:
     hidden = len(names) - MAX_NAMED
     return ", ".join(short_names(names[:MAX_NAMED])) + (f" and {hidden:,} more" * (hidden > 0))
+
+
+def describe_labels(options: Mapping[str, Any]) -> list[str]:
+    """A line for `within` and one for `clusters`, from a result's options."""
+    lines = []
+    if options.get("within") is not None:
+        sizes = np.unique(options["within"], return_counts=True)[1]
+        lines.append(f"Shuffled within {count(len(sizes), 'label')}")
+        if alone := int((sizes == 1).sum()):
+            lines[-1] += f"; {count(alone, 'row')} had no other row to take a value from"
+    if options.get("clusters") is not None:
+        lines.append(f"The rows are in {count(len(np.unique(options['clusters'])), 'cluster')}")
+    return lines
 
 
 def as_text(lines: list[str], frame: "pd.DataFrame") -> str:

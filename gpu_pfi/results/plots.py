@@ -1,5 +1,7 @@
 """Pictures of results. matplotlib is imported only when one is drawn. Sizes are in inches."""
 
+import math
+import textwrap
 from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, TypeAlias
@@ -25,6 +27,11 @@ STAGES = ("before the shuffle", "after the shuffle")
 MAX_POINTS = 5_000
 MAX_CLASSES = 30
 
+MAX_BARS = 8
+"""For each feature. More results than this are drawn as a grid of colours."""
+
+MAX_NAMED_STEPS = 10
+
 
 def draw_result(summary: Summary, *, style: str, top: int | None, ax: "Axes | None") -> "Axes":
     if style not in STYLES:
@@ -32,7 +39,8 @@ def draw_result(summary: Summary, *, style: str, top: int | None, ax: "Axes | No
     _check_top(top)
     order = largest_first(summary.mean)[:top]
     features = [summary.features[position] for position in order]
-    (ax,) = canvas.panels(ax, (5.6 + canvas.text_width(features), 1.5 + 0.26 * len(features)))
+    height = _caption_height([summary]) + 0.26 * len(features)
+    (ax,) = canvas.panels(ax, (5.6 + canvas.text_width(features), height))
     if style == "bar":
         _draw_bars(ax, [summary], features)
         note = _error_note([summary], features)
@@ -42,7 +50,7 @@ def draw_result(summary: Summary, *, style: str, top: int | None, ax: "Axes | No
         note = "Exact values" if summary.exact else f"Median, quartiles and range of {repeats}"
     canvas.name_rows(ax, features)
     title = _title([summary], len(features), len(summary.features))
-    canvas.caption(ax, title=title, x=f"{summary.measure}\n{note}")
+    canvas.caption(ax, title=title, x=f"{summary.measure}\n{note}\n{_baseline_note([summary])}")
     return ax
 
 
@@ -56,6 +64,8 @@ def draw_comparison(
     features = ranked[:top]
     if by == "step":
         ax = _draw_history(panels, features, ax)
+    elif max(map(len, panels)) > MAX_BARS and by != "metric":
+        ax = _draw_grids(panels, features, by, ax)
     else:
         ax = _draw_groups(panels, features, by, ax)
     ax.set_title(_title(summaries, len(features), len(ranked)), loc="left", fontsize="medium")
@@ -89,7 +99,8 @@ def _draw_groups(
     width = 1.6 + 4 * len(panels) + canvas.text_width(features) + canvas.legend_width(labels)
     bars_height = len(features) * (0.14 + 0.12 * max(map(len, panels)))
     legend_height = 0.22 * min(len(labels), canvas.LEGEND_ROWS)
-    axes = canvas.panels(ax, (width, 1.5 + max(bars_height, legend_height)), columns=len(panels))
+    captions = max(_caption_height(list(members.values())) for members in panels)
+    axes = canvas.panels(ax, (width, captions + max(bars_height, legend_height)), 1, len(panels))
     colour_of = dict(zip(labels, canvas.colours(len(labels)), strict=True))
     handles: dict[Hashable, object] = {}
     for panel, members in zip(axes, panels, strict=True):
@@ -99,14 +110,33 @@ def _draw_groups(
         canvas.name_rows(panel, features)
         panel.tick_params(labelleft=panel is axes[0])
         note = _error_note(summaries, features)
-        canvas.caption(panel, x=f"{summaries[0].measure}\n{note}")
+        canvas.caption(panel, x=f"{summaries[0].measure}\n{note}\n{_baseline_note(summaries)}")
     if labels:
         canvas.legend(axes[-1], [handles[label] for label in labels], labels, title=by)
     return axes[0]
 
 
+def _draw_grids(
+    panels: list[Members], features: list[Hashable], by: str, ax: "Axes | None"
+) -> "Axes":
+    """A row for each result, with its baseline beside it, and a column for each feature."""
+    labels = list(dict.fromkeys(key for members in panels for key in members))
+    width = 0.6 + canvas.text_width(labels) + len(panels) * (2.4 + max(0.34 * len(features), 2.4))
+    height = 1.8 + 0.75 * canvas.text_width(features) + 0.2 * min(len(labels), canvas.MAX_NAMES)
+    axes = canvas.panels(ax, (width, height), columns=len(panels))
+    for panel, members in zip(axes, panels, strict=True):
+        summaries = list(members.values())
+        means = np.array([each.pick(each.mean, features) for each in summaries])
+        canvas.grid(panel, means, origin=summaries[0].origin, measure=summaries[0].measure)
+        baselines = [f"{each.baseline:.3g}" for each in summaries]
+        canvas.name_grid(panel, list(members), features, baselines, "baseline")
+        panel.tick_params(labelleft=panel is axes[0] or list(members) != list(panels[0]))
+        canvas.caption(panel, x=_baseline_note(summaries), y=by if panel is axes[0] else "")
+    return axes[0]
+
+
 def _draw_history(panels: list[Members], features: list[Hashable], ax: "Axes | None") -> "Axes":
-    size = (6.4 + canvas.legend_width(features), max(4, 2.8 * len(panels)))
+    size = (6.4 + canvas.legend_width(features), max(4.2, 3 * len(panels)))
     axes = canvas.panels(ax, size, rows=len(panels))
     for panel, members in zip(axes, panels, strict=True):
         summaries = list(members.values())
@@ -116,7 +146,8 @@ def _draw_history(panels: list[Members], features: list[Hashable], ax: "Axes | N
             panel.locator_params(axis="x", integer=True, min_n_ticks=1)
         else:
             steps = np.arange(len(members))
-            panel.set_xticks(steps, short_names(list(members)), **canvas.LITERAL)
+            named = slice(None, None, math.ceil(len(steps) / MAX_NAMED_STEPS))
+            canvas.name_columns(panel, steps[named], list(members)[named])
         means = np.array([_means_and_spans(summary, features)[0] for summary in summaries])
         far = canvas.beyond(origin, means)
         marker = "o" if len(steps) <= 30 else None
@@ -127,7 +158,8 @@ def _draw_history(panels: list[Members], features: list[Hashable], ax: "Axes | N
         canvas.mark_infinite(panel, steps[np.isposinf(means).any(axis=1)], far)
         panel.axhline(origin, color="0.5", linewidth=0.8, zorder=1)
         panel.grid(axis="y", color="0.9")
-        canvas.caption(panel, x="Step", y=summaries[0].measure.replace(" when", "\nwhen"))
+        measure = summaries[0].measure.replace(" when", "\nwhen")
+        canvas.caption(panel, x=f"Step\n{_baseline_note(summaries, in_order=True)}", y=measure)
         if panel is axes[0]:
             canvas.legend(panel, lines, features)
     return axes[0]
@@ -232,6 +264,23 @@ def _title(summaries: Sequence[Summary], shown: int, total: int) -> str:
     if shown == total:
         return title
     return f"{title}\nTop {shown:,} of {total:,} features; {total - shown:,} left out"
+
+
+def _baseline_note(summaries: Sequence[Summary], in_order: bool = False) -> str:
+    """The baseline; or the range of several, which for steps runs from the first to the last."""
+    baselines = [summary.baseline for summary in summaries]
+    ends = (baselines[0], baselines[-1]) if in_order else (min(baselines), max(baselines))
+    (metric,) = short_names([summaries[0].metric])
+    note = f"Baseline {metric}: " + " to ".join(dict.fromkeys(f"{end:.4g}" for end in ends))
+    caveats = [summary.caveat for summary in summaries if summary.caveat]
+    if not caveats:
+        return note
+    among = f"In {len(caveats):,} of {len(summaries):,}: " * (len(summaries) > 1)
+    return "\n".join([note, *textwrap.wrap(among + caveats[-1], 52)])
+
+
+def _caption_height(summaries: Sequence[Summary]) -> float:
+    return 1.5 + 0.18 * len(_baseline_note(summaries).splitlines())
 
 
 def _error_note(summaries: Sequence[Summary], features: list[Hashable]) -> str:

@@ -35,10 +35,10 @@ class Summary(NamedTuple):
     measure: str
     """What the numbers are, in words for an axis."""
 
-    metric: str = ""
-    baseline: float = math.nan
+    metric: str
+    baseline: float
 
-    caveat: str | None = None
+    caveat: str | None
     """What `perfect_baseline` says."""
 
     @property

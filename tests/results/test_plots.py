@@ -170,3 +170,48 @@ def test_missing_matplotlib_gives_the_install_command(monkeypatch):
     for source in (result, Comparison({"a": result}), Comparison({1: result}, by="step")):
         with pytest.raises(ImportError, match="pip install matplotlib"):
             source.plot()
+
+
+def many(count, by):
+    results = [make_result(random_scores(4) + at, baseline=1.0 + at) for at in range(count)]
+    return Comparison({f"the {by} ${at}$": each for at, each in enumerate(results)}, by=by)
+
+
+def assert_apart(ax, labels):
+    ax.figure.canvas.draw()
+    points = np.array([ax.transData.transform(label.get_position()) for label in labels])
+    assert np.hypot(*np.diff(points, axis=0).T).min() > 1.3 * 10 / 72 * ax.figure.dpi
+
+
+def test_forty_subgroups_are_a_grid_of_the_table():
+    comparison = many(40, "subgroup")
+    ax, frame = comparison.plot(), comparison.to_frame()
+    assert_allclose(ax.images[0].get_array(), frame.T)
+    assert row_names(ax) == list(comparison) and set(comparison) <= set(rendered_text(ax))
+    assert [label.get_text() for label in ax.get_xticklabels()] == list(frame.index)
+    assert ax.figure.get_figheight() < 12 and "Baseline mse: 1 to 40" in ax.get_xlabel()
+    assert_apart(ax, ax.get_yticklabels())
+
+
+def test_forty_named_steps_are_thinned():
+    ax = many(40, "step").plot()
+    assert len(ax.lines[0].get_xdata()) == 40
+    assert_apart(ax, ax.get_xticklabels())
+
+
+@pytest.mark.parametrize(
+    ("metric", "scores", "said"),
+    [
+        ("auc", [[1, 1], [1, 1]], "auc shows nothing"),
+        ("f1_macro", [[1, 1], [1, 0.9]], "only the shuffles that cause mistakes"),
+        ("auc", [[0.9, 1], [1, 0.9]], None),
+        ("r2", [[1, 1], [1, 0.9]], None),
+    ],
+)
+def test_a_perfect_baseline_is_explained_where_it_hides_features(metric, scores, said):
+    result = make_result(scores, metric=metric, baseline=1.0, best=1.0, greater_is_better=True)
+    comparison = Comparison({"a": result})
+    captions = [each.plot().get_xlabel().replace("\n", " ") for each in (result, comparison)]
+    assert all(f"Baseline {metric}: 1" in caption for caption in captions)
+    for text in repr(result), result._repr_html_(), repr(comparison), *captions:
+        assert (said in text and "logloss" in text) if said else "perfect" not in text
