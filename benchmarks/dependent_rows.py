@@ -29,15 +29,18 @@ class Design(NamedTuple):
 
     uneven: bool = False
     clusters: bool = True
-    within: str | None = None
-    """"customer", or "visit": the number of the row among its customer's."""
+    within: str | int | None = None
+    """"customer", "visit" for the number of the row among its customer's, or a count of rows that
+    follow each other."""
 
     n_repeats: Any = 10
 
     def __str__(self) -> str:
         rows = f"1 to {2 * self.n_rows - 1}" if self.uneven else self.n_rows
         options = ["clusters" if self.clusters else "no clusters"]
-        options += [f"within {self.within}"] * bool(self.within)
+        options += [f"within {self.within}" + " rows" * isinstance(self.within, int)] * bool(
+            self.within
+        )
         options += [f"n_repeats={self.n_repeats}"] * (self.n_repeats != 10)
         return ", ".join([f"{self.n_customers} x {rows} rows", *options])
 
@@ -52,13 +55,15 @@ DESIGNS = [
     Design(100, 12, within="customer"),
     Design(100, 12, within="visit"),
     Design(400, 2, within="customer"),
+    Design(100, 12, within=24),
+    *(Design(1200, 1, clusters=False, within=size) for size in (2, 3, 12, 300)),
 ]
 
 
 def draw(
     design: Design, n_customers: int, classify: bool, random: np.random.Generator
-) -> tuple[Sample, dict[str, HostArray]]:
-    """A sample, and each row's customer and visit."""
+) -> tuple[Sample, dict[Any, HostArray]]:
+    """A sample, and each row's labels by the values of `Design.within`."""
     sizes = np.full(n_customers, design.n_rows)
     if design.uneven:
         sizes = random.integers(1, 2 * design.n_rows, n_customers)
@@ -72,7 +77,10 @@ def draw(
         y = (random.random(len(y)) < expit(y)).astype(int)
     else:
         y += 0.6 * random.standard_normal(len(y))
-    return Sample(X, y), {"customer": customer, "visit": visit}
+    labels: dict[Any, HostArray] = {"customer": customer, "visit": visit}
+    if isinstance(design.within, int):
+        labels[design.within] = np.arange(len(y)) // design.within
+    return Sample(X, y), labels
 
 
 def fitted(kind: str, classify: bool) -> Any:
@@ -93,9 +101,10 @@ def truths(model: Any, design: Design, metrics: tuple[str, ...], n_rows: int) ->
     classify, random = metrics[0] in CLASSIFICATION, np.random.default_rng(2)
     population, labels = draw(design, n_rows // design.n_rows, classify, random)
     X, donors = population.X, random.permutation(len(population.y))
-    if design.within == "customer":
-        first, sizes = np.arange(len(X)) - labels["visit"], np.bincount(labels["customer"])
-        donors = first + (labels["visit"] + 1) % sizes[labels["customer"]]
+    if design.within not in (None, "visit"):
+        own = labels[design.within]  # They are sorted.
+        first, sizes = np.searchsorted(own, own), np.bincount(own)[own]
+        donors = first + (np.arange(len(X)) - first + random.integers(1, sizes.clip(2))) % sizes
 
     def losses(X: HostArray) -> HostArray:
         margins = logit(model.predict_proba(X)[:, 1]) if classify else model.predict(X)
@@ -120,7 +129,7 @@ def coverage(
             metric=list(metrics),
             features=range(len(FEATURES)),
             clusters=labels["customer"] if design.clusters else None,
-            within=design.within and labels[design.within],
+            within=labels.get(design.within),
             n_repeats=design.n_repeats,
             confidence=0.95,
             seed=trial,
