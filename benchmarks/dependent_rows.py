@@ -104,14 +104,15 @@ def truths(model: Any, design: Design, metrics: tuple[str, ...], n_rows: int) ->
     if design.within not in (None, "visit"):
         own = labels[design.within]  # They are sorted.
         first, sizes = np.searchsorted(own, own), np.bincount(own)[own]
-        donors = first + (np.arange(len(X)) - first + random.integers(1, sizes.clip(2))) % sizes
+        donors[:] = first + (np.arange(len(X)) - first + random.integers(1, sizes.clip(2))) % sizes
 
     def losses(X: HostArray) -> HostArray:
         margins = logit(model.predict_proba(X)[:, 1]) if classify else model.predict(X)
         return np.array([loss(metric, margins, population) for metric in metrics])
 
+    before = losses(X)
     moved = (np.where(np.arange(4) == j, X[donors], X) for j in range(len(FEATURES)))
-    return np.column_stack([losses(each) for each in moved]) - losses(X)[:, None]
+    return np.column_stack([losses(each) - before for each in moved])
 
 
 def coverage(

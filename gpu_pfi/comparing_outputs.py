@@ -64,7 +64,8 @@ def compare_outputs(
     else:
         wanted = _for_classes(parsed.model, data)
 
-    definitions, skipped = {}, {}
+    definitions: dict[tuple[Hashable, Hashable], Definition] = {}
+    skipped = {}
     for label, own in wanted.items():
         try:
             _check_scorable(own, parsed.model, data, by_target)

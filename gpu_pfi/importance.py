@@ -96,7 +96,7 @@ def permutation_importance(
         model gets the same kind of dict or tuple.
 
         Or a torch DataLoader of `(inputs, y)` or `(a, b, y)`. It is gathered once, keeping only
-        `n_samples` rows, and its random state and torch's are left as they were.
+        `n_samples` rows (all under `within`). Its random state and torch's are left as they were.
     y
         The targets, paired with X by position; or the name of a column of X. Leave it out for a
         DataLoader, unless its batches are dicts: it is then the key of their targets.
@@ -127,6 +127,7 @@ def permutation_importance(
         A weight for each row. It stays with the row that receives a value.
     within
         A label for each row, such as a date or site: shuffle only among rows that share it.
+        A row takes another row's value, and keeps its own only if no other has its label.
     clusters
         A label for each row, such as a customer or query: intervals count clusters, folds keep
         them whole, and ranking metrics average over them.

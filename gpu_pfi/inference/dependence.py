@@ -58,7 +58,7 @@ def _factors(strata: Partition, clusters: Partition | None) -> tuple[Array, Arra
     share of its pairs' noise that is counted twice."""
     labels, sizes = to_host(strata.labels), to_host(strata.sizes)
     size = sizes[labels]
-    own, n_units = np.ones(len(labels)), size
+    own, n_units = np.ones(len(labels), np.int64), size
     if clusters is not None:
         cells = labels * len(clusters) + to_host(clusters.labels)
         _, first, cell, counts = np.unique(cells, True, True, True)

@@ -63,9 +63,10 @@ def permutation_importance(
     client
         By default the current one.
     **options
-        Those of `gpu_pfi.permutation_importance`, but for `conditional`, `confidence`, `per_row`
-        and metrics that call the model. `sample_weight` may be a Dask collection. `memory_limit`
-        and `n_jobs` are for each worker, and `device="cuda"` is each worker's own GPU.
+        Those of `gpu_pfi.permutation_importance`, but for `conditional`, `confidence`, `per_row`,
+        `tolerance`, `time_limit`, `within`, `clusters`, `offset`, `axis` and metrics that call the
+        model. `sample_weight` may be a Dask collection. `memory_limit` and `n_jobs` are for each
+        worker, and `device="cuda"` is each worker's own GPU.
 
     Returns
     -------
