@@ -348,6 +348,7 @@ def _describe(result: Result) -> list[str]:
     title = "Conditional permutation" if result.conditional else "Permutation"
     change = "fall" if result.greater_is_better else "rise"
     lines = [f"{title} importance: the {change} in {result.metric}", describe_run(result)]
+    lines += display.describe_labels(result.options or {})
     if caveat := summarise(result, "difference").caveat:
         lines.append(caveat)
     if result.confidence is not None:

@@ -167,6 +167,12 @@ def test_a_loader_is_sampled_as_its_arrays_are():
     np.testing.assert_allclose(loaded.scores, run(model, X, y, "cpu", **options).scores)
 
 
+def test_the_text_counts_labels_clusters_and_rows_left_alone():
+    model, X, y, _ = case("linear")
+    text = repr(run(model, X, y, "cpu", within=LABELS, clusters=np.arange(N) // 2))
+    assert "within 7 labels; 1 row had no other" in text and "20 clusters" in text
+
+
 def test_one_label_is_the_plain_shuffle():
     model, X, y, _ = case("linear")
     found = run(model, X, y, "cpu", within=np.ones(N))
