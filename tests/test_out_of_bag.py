@@ -11,7 +11,7 @@ from sklearn import ensemble
 from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.tree import ExtraTreeClassifier
 
 import gpu_pfi
@@ -156,8 +156,12 @@ def test_streamed_rows(device):
     reference.assert_matches(result, loop(forest, X, y), ROUNDING)
 
 
+def with_product(X):
+    return X.assign(d=X["b"] * X["d"])
+
+
 @pytest.mark.parametrize("kind", ["RandomForestRegressor", "BaggingRegressor"])
-@pytest.mark.parametrize("step", [StandardScaler(), PCA(2)])
+@pytest.mark.parametrize("step", [StandardScaler(), FunctionTransformer(with_product), PCA(2)])
 def test_at_the_end_of_a_pipeline(step, kind):
     _, X, y = fitted("forest")
     forest = getattr(ensemble, kind)(n_estimators=5, max_samples=0.2, random_state=0)
@@ -165,7 +169,7 @@ def test_at_the_end_of_a_pipeline(step, kind):
     pipeline = make_pipeline(step, forest).fit(frame, y)
     result = run(pipeline, frame.assign(y=y), "y")
     assert result.engine == "forest" or isinstance(step, PCA)
-    expected = loop(forest, X, y, transform=lambda X: step.transform(frame * 0 + X))
+    expected = loop(forest, X, y, transform=lambda X: np.array(step.transform(frame * 0 + X)))
     reference.assert_matches(result, expected, ROUNDING)
 
 
