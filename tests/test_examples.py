@@ -51,6 +51,15 @@ def test_credit(run, tmp_path):
     assert list(result.to_frame().index[:2]) == ["DEBT", "INCOME"]
 
 
+def test_claims(run):
+    pytest.importorskip("xgboost")
+    found = run("claims", pictures=1)
+    result, without = found["result"].to_frame(), found["without"].to_frame()
+    assert found["result"].engine == "forest"
+    assert set(result.index[result["lower"] > 0]) == {"age", "power", "town"}
+    assert result.loc["age", "importance"] > 3 * without.loc["age", "importance"]
+
+
 def test_classifier(run):
     assert run("classifier", pictures=2)["result"].to_frame()["lower"].max() > 0
 
