@@ -78,6 +78,8 @@ DEEP = [
 WRAPPERS = [
     _wrapped("log-target", "TransformedTargetRegressor", wrappers.log_target,
              make_data=data.positive_target),
+    _wrapped("own-target", "TransformedTargetRegressor with the user's functions",
+             wrappers.own_target, make_data=data.positive_target),
     _classifier("calibrated", "CalibratedClassifierCV, 3 folds", wrappers.calibrated),
     _classifier("isotonic", "CalibratedClassifierCV, isotonic, 3 folds",
                 partial(wrappers.calibrated, method="isotonic"), metric="logloss"),
@@ -95,6 +97,8 @@ WRAPPERS = [
              partial(wrappers.adaboost, classify=False), fitted_rows=2_000),
     _wrapped("rfe", "RFE that keeps 40 columns", wrappers.elimination),
     _wrapped("stacking", "stack of XGBoost, LightGBM and Ridge", wrappers.stacking, target=30),
+    _wrapped("stacking-trees", "the same stack under GradientBoosting", wrappers.trees_on_a_stack,
+             target=30),
     _wrapped("bagging", "BaggingRegressor with its defaults", wrappers.bagging, target=30),
 ]
 

@@ -29,6 +29,19 @@ def log_target(trees: int) -> Any:
     return TransformedTargetRegressor(_regressor(trees), func=np.log1p, inverse_func=np.expm1)
 
 
+def _to_thousands(y: Any) -> Any:
+    return np.log10(y / 1000)
+
+
+def _from_thousands(y: Any) -> Any:
+    return 1000 * 10**y
+
+
+def own_target(trees: int) -> Any:
+    functions = {"func": _to_thousands, "inverse_func": _from_thousands}
+    return TransformedTargetRegressor(_regressor(trees), **functions)
+
+
 def calibrated(trees: int, method: str = "sigmoid") -> Any:
     return CalibratedClassifierCV(_classifier(trees), method=method, cv=3)
 
@@ -62,9 +75,13 @@ def elimination(trees: int) -> Any:
     return RFE(_regressor(trees), n_features_to_select=0.8, step=0.2)
 
 
-def stacking(trees: int) -> Any:
+def stacking(trees: int, final: Any = None) -> Any:
     parts = _regressor(trees), models.lightgbm(trees), Ridge()
-    return ensemble.StackingRegressor(list(zip("abc", parts, strict=True)), cv=2)
+    return ensemble.StackingRegressor(list(zip("abc", parts, strict=True)), final, cv=2)
+
+
+def trees_on_a_stack(trees: int) -> Any:
+    return stacking(trees, ensemble.GradientBoostingRegressor(n_estimators=trees, random_state=0))
 
 
 def bagging(trees: int) -> Any:
