@@ -1,22 +1,24 @@
 """What shuffling each feature does to the outputs of a step that we do not know.
 
 Most features only shuffle some outputs. Running the step for each would take as long as the plain
-loop, so it runs on a few frames in each of which half of the features are moved, by the very donors
-of the run. No feature's set of frames lies within another's, so every feature is at some time moved
-without every other. Any output of one or two features is thus seen on the values that their
-variants give it. A feature that does more than shuffle outputs gets a run of its own.
+loop, so it runs on a few frames in each of which many features are moved, by the very donors of the
+run. Every measured feature is at some time moved without any other one. The rest, such as flags and
+categories, make rare combinations. They have frames of their own, in which each is at some time
+moved without any two others. So an output of up to two measured features and three others is seen
+on the values that their variants give it. A feature that does more than shuffle outputs gets a run
+of its own.
 """
 
-import math
-from collections.abc import Hashable, Iterable
-from functools import cache
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, partial
 from itertools import combinations, count
+from random import Random
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
-from gpu_pfi.data import Swap, as_table
+from gpu_pfi.data import Swap, Table, as_table
 from gpu_pfi.engines.steps.outputs import (
     columns_of,
     copied_columns,
@@ -55,6 +57,8 @@ class Effects:
             raise Unsupported(f"{mixer.reason}, and gives no dense table with X's rows")
         self.table, self._columns = as_table(self.baseline), columns
         self._tolerances = list(map(tolerance_of, columns))
+        inputs = range(len(mixer.columns))
+        self._is_measured = np.array([_is_measured(mixer.table, at) for at in inputs], np.bool_)
         self.mixing: set[int] = set()
         """The features that have been seen to do more than shuffle outputs."""
 
@@ -89,18 +93,27 @@ class Effects:
             if feature not in self.mixing and len(group) and not taken[group].any():
                 taken[group] = True
                 features.append(feature)
-        # Other sets in each repeat give an output of three or more features more chances to show.
-        random = np.random.default_rng(seed)
-        while len(features) > (n_runs := _count_runs(len(features))) + 1:
-            chosen = random.choice(_sets(n_runs), len(features), replace=False)
-            sets = dict(zip(features, chosen.tolist(), strict=True))
+        measured = [f for f in features if self._is_measured[self.groups[f]].all()]
+        others = sorted(set(features) - set(measured))
+        # Other sets in each repeat give an output of more features more chances to show.
+        share = partial(self._share_runs, moves, Random(seed))
+        return share(measured, _halves) | share(others, _threes)
+
+    def _share_runs(
+        self, moves: Moves, random: Random, features: list[int], sets_of: Callable[[int], list[int]]
+    ) -> dict[int, Effect]:
+        """`sets_of(n_runs)` lists the sets of runs in which a feature may be moved."""
+        while True:
+            n_runs = next(n for n in count(1) if len(sets_of(n)) >= len(features))
+            if len(features) <= n_runs + 1:
+                return {}
+            sets = dict(zip(features, random.sample(sets_of(n_runs), len(features)), strict=True))
             owned, unexplained = self._explain(moves, sets, n_runs)
             if not unexplained:
                 return {feature: Effect(np.array(owned[feature], np.intp)) for feature in features}
             # A feature is suspected of an output that changed whenever the feature was moved.
             cleared = [f for f in features if all(sets[f] & ~runs for runs in unexplained)]
             features = cleared if len(cleared) < len(features) else []
-        return {}
 
     def _explain(
         self, moves: Moves, sets: dict[int, int], n_runs: int
@@ -168,11 +181,22 @@ class Effects:
         return same_column(first, second, self._tolerances[at])
 
 
-def _count_runs(n_features: int) -> int:
-    """The fewest that have a half of their own for each feature: 8 serve 70, and 13 serve 1,716."""
-    return next(n_runs for n_runs in count(1) if math.comb(n_runs, n_runs // 2) >= n_features)
+def _is_measured(table: Table, column: int) -> bool:
+    """Whether most of its values differ, and none is missing."""
+    import pandas
+
+    n_values = table.codes(np.array([column]), slice(0, table.n_rows)).max() + 1
+    return bool(2 * n_values > table.n_rows and not pandas.isna(table.column(column)).any())
 
 
 @cache
-def _sets(n_runs: int) -> HostArray:
-    return np.array(list(map(sum, combinations([1 << run for run in range(n_runs)], n_runs // 2))))
+def _halves(n_runs: int) -> list[int]:
+    """None lies within another. 8 runs have 70, and 13 have 1,716."""
+    return list(map(sum, combinations([1 << run for run in range(n_runs)], n_runs // 2)))
+
+
+@cache
+def _threes(n_runs: int) -> list[int]:
+    """None lies within two others: two of its runs fix the third. 19 runs have 51."""
+    pairs = combinations(range(n_runs), 2)
+    return [1 << a | 1 << b | 1 << c for a, b in pairs if (c := -(a + b) % n_runs) > b]

@@ -198,7 +198,8 @@ class MixingEngine(Engine):
     ) -> None:
         shuffling: list[Change] = []
         whole: list[Shuffle] = []
-        giving, given = GivingRows(self._own), []
+        given: list[Shuffle] = []
+        giving = GivingRows(self._own)
 
         def predict_giving() -> None:
             extended, remade = giving.take()
@@ -236,7 +237,8 @@ class MixingEngine(Engine):
         if not changes:
             return
         features: dict[bytes, int] = {}
-        groups, names, shuffles = [], [], []
+        groups: list[HostArray] = []
+        names, shuffles = [], []
         columns = owners.outputs_of([self._own.changed_by(change) for change in changes])
         for change, group in zip(changes, columns, strict=True):
             if not len(group):

@@ -121,10 +121,25 @@ def test_a_step_gets_few_whole_frames_with_the_runs_own_donors(device):
         assert any((stays | (given == moved).all(axis=0)).all() for moved in allowed)
 
 
-def test_an_output_of_three_flags_is_made_again_once_any_repeat_shows_it():
+@pytest.mark.parametrize("seed", range(10))
+def test_three_flags_that_meet_in_one_row_of_one_shuffle(seed):
+    random, donors = np.random.default_rng(seed), gpu_pfi.permutations(60, 1, 0)[0]
+    X = np.c_[random.normal(size=(60, 10)), random.random((60, 30)) < 0.5]
+    flags, row = 10 + random.permutation(30)[:3], np.flatnonzero(donors != np.arange(60))[seed]
+    X[:, flags] = 0
+    X[row, flags[:2]] = X[donors[row], flags[2]] = 1
+    step = FunctionTransformer(lambda X: np.c_[X[:, 0] + 9 * X[:, flags].prod(axis=1), X[:, 1:]])
+    y = X[:, 0].copy()
+    model = make_pipeline(step, Ridge()).fit(X, y)
+    with taking("mixing"):
+        result = gpu_pfi.permutation_importance(model, X, y, **RUN | {"n_repeats": 1})
+    assert_matches(result, loop(lambda X: np.mean((y - model.predict(X)) ** 2), X, None, 1), 1e-9)
+
+
+def test_an_output_of_three_measures_is_made_again_once_any_repeat_shows_it():
     X = np.random.default_rng(0).normal(size=(60, 20))
-    X[:, :3] = 1.0 * (np.arange(60)[:, None] % 3 != np.arange(3))
-    step = FunctionTransformer(lambda X: np.c_[X, X[:, :3].prod(axis=1)])
+    X[:, :3] = abs(X[:, :3]) * np.where(np.arange(60)[:, None] % 3 != np.arange(3), 1, -1)
+    step = FunctionTransformer(lambda X: np.c_[X, (X[:, :3] > 0).all(axis=1)])
     y = X[:, 3].copy()
     model = make_pipeline(step, Ridge()).fit(X, y)
     model[-1].coef_[-1] = 5
