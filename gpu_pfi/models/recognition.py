@@ -218,6 +218,8 @@ def is_plain(part: Any) -> bool:
         # A function is not known by its library: scikit-learn's `scale` looks at all rows.
         return is_elementwise(part) or (library_of(part), part.__name__) in _PLAIN_FUNCTIONS
     library = library_of(type(part))
+    if library == "scipy":  # An isotonic regression predicts through this.
+        return type(part).__name__ == "interp1d"
     settings = getattr(part, "__dict__", {})
     if library in _BOOSTING:
         return predicts_as_shipped(part) and getattr(part, "booster", None) != "gblinear"
