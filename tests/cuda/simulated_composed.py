@@ -1,8 +1,10 @@
 """Tiny versions of the tests of wrappers, through the whole CUDA path, as in `simulated.py`."""
 
+import numpy as np
 import pytest
 from sklearn import ensemble
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.multiclass import OneVsRestClassifier
@@ -25,8 +27,16 @@ CASES = {
     "boosted classes": (ensemble.AdaBoostClassifier(CLASSES, n_estimators=2), 2),
     "boosted": (ensemble.AdaBoostRegressor(LINE, n_estimators=2, random_state=0), 0),
     "log target": (wrappers.log_target(LINE), 0),
+    "floored target": (
+        TransformedTargetRegressor(LINE, func=abs, inverse_func=np.floor, check_inverse=False),
+        0,
+    ),
     "final tree": (
         ensemble.StackingRegressor([("a", LINE)], DecisionTreeRegressor(), cv=2, passthrough=True),
+        0,
+    ),
+    "final tree by cell": (
+        ensemble.StackingRegressor([("a", LINE)], DecisionTreeRegressor(), cv=2),
         0,
     ),
     "unknown part": (ensemble.VotingRegressor([("a", LINE), ("b", Positional())]), 0),

@@ -37,6 +37,8 @@ def composed_engine(build: Build, parsed: ParsedModel, job: Job) -> Engine | Non
         except Unsupported:
             pass  # The wrapper may convert X to something that its trees do take.
     composition = _composition(wrapper, job.outputs)
+    if composition.splits_ties and job.compares_rows:
+        raise WrapperRefusal(composition.splits_ties)
     members = list(_members(build, parsed, composition, job))
     job = replace(job, budget=members[-1].engine.job.budget)
     refusals = [

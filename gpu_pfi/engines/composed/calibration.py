@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, namespace, on_gpu
+from gpu_pfi.backend.arrays import Array, HostArray, namespace, on_gpu, to_host
+from gpu_pfi.backend.devices import device_of
 from gpu_pfi.engines.base import Predictions, WrapperRefusal
 from gpu_pfi.engines.composed import parts as p
 from gpu_pfi.models import Output, links
 from gpu_pfi.models.recognition import exact_class
+from gpu_pfi_kernels.interpolation import Line, interpolate
 
 _CALIBRATORS = {
     "sigmoid": "_SigmoidCalibration",
@@ -19,7 +21,7 @@ _CALIBRATORS = {
     "temperature": "_TemperatureScaling",
 }
 
-GRID_CELLS = 1 << 14
+GRID_CELLS = 1 << 13
 """Their table stays in the cache, and few of them hold one of the hundred or so knots."""
 
 KNOT_ROUNDING = {4: 1e-6, 8: 1e-13}
@@ -40,14 +42,21 @@ def calibrated(model: Any, outputs: p.Outputs) -> p.Composition:
         parts.append(p.part(name, fold.estimator, [output]))
         pieces.append(_Fold(fold, output, by_logits))
 
+    splits_ties = None
+    if not all(piece.is_flat for piece in pieces):
+        splits_ties = (
+            "SciPy's rounding orders the rows on each isotonic level, which a ranking sees"
+        )
+
     def combine(answers: list[Predictions], literal: bool = False) -> p.Combined:
         folds = [piece(answer, literal) for piece, answer in zip(pieces, answers, strict=True)]
-        if model.method != "isotonic":
+        if model.method != "isotonic" or splits_ties:
             return p.mean_probability(folds, outputs, literal)
         # Whole levels may be tied, and a score's rounding does not move it off its level.
         return p.Combined(p.mean_probability(folds, outputs, len(folds) > 1).predictions)
 
-    return p.Composition(parts, combine, literal=partial(combine, literal=True))
+    literal = partial(combine, literal=True)
+    return p.Composition(parts, combine, literal=literal, splits_ties=splits_ties)
 
 
 class _Fold:
@@ -59,10 +68,12 @@ class _Fold:
         if len(self._positions) < min(self._n_classes, 3):
             raise WrapperRefusal("one of its folds was fitted on too few of the classes")
         self._curves: list[Callable[[Array, bool], Array]] = []
+        self.is_flat = True
         if fold.method == "temperature":
             self._factor = float(fold.calibrators[0].beta_)
         elif fold.method == "isotonic":
-            self._curves = [_Isotonic(each, output) for each in fold.calibrators]
+            lines = [_Isotonic(each, output) for each in fold.calibrators]
+            self._curves, self.is_flat = [*lines], all(line.is_flat() for line in lines)
         else:
             self._curves = [partial(_sigmoid, each.a_, each.b_) for each in fold.calibrators]
 
@@ -118,29 +129,41 @@ class _Isotonic:
         sizes = np.maximum(abs(knots), 1.0 if output == "decision" else 1e-30)
         reach = KNOT_ROUNDING[fitted.X_thresholds_.itemsize] * sizes
         reach = np.minimum(reach, np.minimum(gaps[:-1], gaps[1:]) / 3)
-        self._literal = knots, fitted.y_thresholds_.astype(np.float64)
+        self._fitted, levels = fitted, fitted.y_thresholds_.astype(np.float64)
         around = knots[:, None] + reach[:, None] * [-1.1, -1, 1, 1.1]
-        heights = np.interp(around, *self._literal)
-        heights[:, 1:3] = self._literal[1][:, None]
-        self._knots, self._heights = around.ravel(), heights.ravel()
-        self._low, self._high = self._knots[0], self._knots[-1]
-        self._scale = GRID_CELLS / (self._high - self._low)
-        # The line never turns, so it is flat wherever two heights are equal. A cell's neighbours
-        # count too, in case rounding puts a score in the wrong one.
-        edges = self._low + np.arange(-1, GRID_CELLS + 3) / self._scale
-        heights = np.interp(edges, self._knots, self._heights)
-        self._levels = np.where(heights[:-3] == heights[3:], heights[:-3], np.nan)
+        heights = np.interp(around, knots, levels)
+        heights[:, 1:3] = levels[:, None]
+        self._line = _line_through(around.ravel(), heights.ravel())
+
+    def is_flat(self) -> bool:
+        """Whether the library's own line is level between knots of one height. In float32, the
+        formula of SciPy 1.18 is not."""
+        knots, levels = self._fitted.X_thresholds_, self._fitted.y_thresholds_
+        firsts = np.flatnonzero(levels[:-1] == levels[1:])
+        if not len(firsts):
+            return True
+        between = np.linspace(knots[firsts], knots[firsts + 1], 32)
+        made = self._fitted.predict(between.ravel()).reshape(between.shape)
+        return bool((made == made[0]).all())
 
     def __call__(self, scores: Array, literal: bool) -> Array:
-        if literal or on_gpu(scores):
-            xp, line = namespace(scores), self._literal if literal else (self._knots, self._heights)
-            return xp.interp(xp.ascontiguousarray(scores, np.float64), *map(xp.asarray, line))
-        # A search mispredicts a branch at each step, and takes five times as long as a look-up.
-        flat = np.ravel(scores)
-        cells = np.clip(flat, self._low, self._high, dtype=np.float64)
-        cells -= self._low
-        cells *= self._scale
-        made = self._levels.take(cells.astype(np.intp), mode="clip")
-        rising = np.flatnonzero(np.isnan(made))
-        made[rising] = np.interp(flat[rising], self._knots, self._heights)
-        return made.reshape(scores.shape)
+        device = device_of(scores.device.id if on_gpu(scores) else None)
+        if literal:
+            made = self._fitted.predict(to_host(scores).ravel())
+            return device.put(made.reshape(scores.shape), np.float64)
+        made = device.xp.empty(scores.shape)
+        line = Line._make([*map(device.put, self._line[:2]), *self._line[2:]])
+        device.run_threads(interpolate, made.size, line, device.put(scores).ravel(), made.ravel())
+        return made
+
+
+def _line_through(knots: HostArray, heights: HostArray) -> Line:
+    rises, runs = np.diff(heights, append=heights[-1]), np.diff(knots, append=knots[-1])
+    slopes = np.divide(rises, runs, out=np.zeros(len(knots)), where=runs > 0)
+    low, high = float(knots[0]), float(knots[-1])
+    scale = GRID_CELLS / (high - low)
+    # The kernel's own formula, so that a knot and a score that equals it share a cell.
+    counts = np.bincount(((knots - low) * scale).astype(np.intp), minlength=GRID_CELLS + 1)
+    last = np.cumsum(counts) - 1
+    grid = np.column_stack([np.maximum(last - counts, 0), last]).astype(np.int32)
+    return Line(np.column_stack([knots, heights, slopes]), grid, low, high, scale)

@@ -18,7 +18,10 @@ from gpu_pfi.shuffles.donors import GivenDonors
 ROWS, MOST_FEATURES = 16, 64
 """Few serve, since each part has been checked on the data's unusual values."""
 
-MOST_MAGNIFIED = 0.02
+ROWS_FOR_JUMPS, FEATURES_FOR_JUMPS = 1024, 2
+"""For a last piece that may jump where we do not know. Its check must find rows that lie there."""
+
+MOST_MAGNIFIED, MOST_JUMPING = 0.02, 0.002
 """The share of predictions in which a last piece may turn the parts' rounding into more."""
 
 
@@ -29,11 +32,13 @@ def check_composition(
     job = replace(job, outputs=with_scores(job.outputs, model))
     engine, table = ComposedEngine(job, model, composition, members), job.table
     random, known = np.random.default_rng(0), model.rowwise
+    may_jump = composition.calls and not composition.literal
     if known:
+        most, n_asked = (ROWS_FOR_JUMPS, FEATURES_FOR_JUMPS) if may_jump else (ROWS, MOST_FEATURES)
         features = np.flatnonzero([len(group) for group in job.groups])
-        asked = np.isin(features, features[spread(len(features), MOST_FEATURES)])
+        asked = np.isin(features, features[spread(len(features), n_asked)])
         each = 8 * (len(features) + 1) * sum(m.engine.row_bytes + 16 for m in members)
-        n_rows = min(ROWS, table.n_rows, job.budget.fitting(each + 4 * table.row_bytes))
+        n_rows = min(most, table.n_rows, job.budget.fitting(each + 4 * table.row_bytes))
         givers = random.integers(table.n_rows, size=n_rows)
     else:  # Unknown code gets the calls of a plain loop: all rows, and then one whole shuffle.
         features, asked = engine.used[:1], np.ones(len(engine.used[:1]), bool)
@@ -69,11 +74,11 @@ def check_composition(
         # Unknown code may be random, or write to the rows that the next part gets.
         kind = EngineFailure if known else WrapperRefusal
         raise kind("its parts' predictions, combined, differ from the model's own on some rows")
-    if _differing(theirs, ours) > MOST_MAGNIFIED:
+    if _differing(theirs, ours, may_jump) > (MOST_JUMPING if may_jump else MOST_MAGNIFIED):
         raise WrapperRefusal("its last piece magnifies the rounding of its parts")
 
 
-def _differing(theirs: Predictions, ours: Predictions) -> float:
+def _differing(theirs: Predictions, ours: Predictions, has_levels: bool = False) -> float:
     """The largest share of rows in which an output differs; 0 if all agree."""
     shares = [0.0]
     for output, first in theirs.items():
@@ -86,7 +91,8 @@ def _differing(theirs: Predictions, ours: Predictions) -> float:
         if not (agree(first, second, np.float32) or agree(first, second, by_size=True)):
             apart = ~(abs(first - second) <= 1e-4 * np.ptp(first, axis=0))
             count = int(apart.any(axis=1).sum())
-            if first.dtype.kind == "f":  # A row counts once for all shuffles that leave it alone.
+            # A row counts once for all shuffles that leave it alone, if its value tells it apart.
+            if first.dtype.kind == "f" and not has_levels:
                 count = len(np.unique(first[apart.any(axis=1)], axis=0))
             shares.append(max(count, 1) / len(first))
     return max(shares)

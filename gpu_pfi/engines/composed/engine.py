@@ -22,6 +22,9 @@ from gpu_pfi.shuffles.donors import BASELINE, Distinct, Donors, Variants
 COMBINED_AT_ONCE = {"cpu": 1 << 15, "gpu": 1 << 26}
 """Predictions. On the CPU, the last piece's arrays then stay in the cache."""
 
+CALLED_AT_ONCE = 1 << 17
+"""For a last piece that calls the model's own code, which checks its input for a millisecond."""
+
 MOST_SHARES = 4
 """Parts share the memory of one engine's tile, but smaller shares spend their time in Python."""
 
@@ -73,7 +76,8 @@ class ComposedEngine(Engine):
         self.most_pairs = min(part.most_pairs for part in self._deciding)
         self.baseline_alone = any(part.baseline_alone and part.whole_rows for part in parts)
         self._most_called = (composition.calls and job.batch_size) or None
-        self._at_once = self._most_called or COMBINED_AT_ONCE[job.device.kind]
+        usual = CALLED_AT_ONCE if composition.calls else COMBINED_AT_ONCE[job.device.kind]
+        self._at_once = self._most_called or usual
         if composition.passthrough:  # Each prediction then comes with a whole row.
             self._at_once = min(self._at_once, 128 * COMBINED_AT_ONCE["cpu"] // job.table.row_bytes)
 
@@ -113,11 +117,15 @@ class ComposedEngine(Engine):
 
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:
         job, parts = self.job, self._parts
-        made = tile.variants * tile.rows * (self.row_bytes * (len(job.outputs) + 1) + 2)
+        made = (
+            tile.variants * tile.rows * (self.row_bytes * (len(job.outputs) + 1) + len(parts) + 2)
+        )
         each = 32 * (self.row_bytes // 8 + 2) + 4 * sum(part.row_bytes + 8 for part in parts)
         each += 4 * job.table.row_bytes * self._composition.passthrough
+        each += self._composition.bytes_kept
         combined = min(self._variants_at_once(tile.rows), tile.variants) * tile.rows * each
-        asked = 3 * ties.rows_in_a_call(job) * job.table.row_bytes * ("label" in job.outputs)
+        asks = "label" in job.outputs or self._composition.calls
+        asked = 3 * ties.rows_in_a_call(job) * job.table.row_bytes * asks
         return made + combined + asked + sum(part.tile_bytes(tile, donors) for part in parts)
 
     def _variants_at_once(self, n_rows: int) -> int:
@@ -186,13 +194,13 @@ class ComposedEngine(Engine):
         if np.float32 in dtypes or any(part.precision == np.float32 for part in self._parts):
             self.precision = np.float32
         made: Predictions = {}
-        near_tie = None
+        doubts, outputs = None, self.job.outputs
         for at in blocks(n_variants, self._variants_at_once(n_rows)):
             some = [
                 {key: values[at if place is None else place[at]] for key, values in answer.items()}
                 for answer, place in zip(answers, places, strict=True)
             ]
-            predictions, lead = self._last_piece(some, tile, at)
+            predictions, lead, unsure = self._last_piece(some, tile, at)
             for output in self.job.outputs & predictions.keys():
                 values = predictions[output]
                 if output not in made:
@@ -200,10 +208,14 @@ class ComposedEngine(Engine):
                     made[output] = self.workspace.array(output, shape, values.dtype)
                 made[output][at] = values
             if lead is not None:
-                near_tie = self.workspace.array("near a tie", (n_variants, n_rows), np.bool_)
-                near_tie[at] = lead[:, 0] <= ties.ROUNDING[np.dtype(self.precision).itemsize]
-        if near_tie is not None and near_tie.any():
-            self._decide_ties(made["label"], near_tie, tile, answers, places)
+                unsure = lead <= ties.ROUNDING[np.dtype(self.precision).itemsize]
+                outputs = frozenset({"label"})
+            if unsure is not None:
+                shape = n_variants, *unsure.shape[1:]
+                doubts = self.workspace.array("doubts", shape, np.bool_)
+                doubts[at] = unsure
+        if doubts is not None and doubts.any():
+            self._make_again({key: made[key] for key in outputs}, doubts, tile, answers, places)
         if "value" in made:
             finite = self.device.xp.isfinite(made["value"]).reshape(n_variants, -1).all(axis=1)
             for feature in tile.variants.feature[~to_host(finite)][:1].tolist():
@@ -228,31 +240,42 @@ class ComposedEngine(Engine):
             with self._table.stack(tile.rows, len(variants)).swapped(swaps) as rows:
                 return combine(answers, rows)
 
-    def _decide_ties(
+    def _make_again(
         self,
-        labels: Array,
-        near_tie: Array,
+        made: Predictions,
+        doubts: Array,
         tile: _Shuffled,
         answers: list[Predictions],
         places: list[Array | None],
     ) -> None:
-        """Make these labels again, from what the parts' own code predicts for their rows."""
+        """Replace the predictions in doubt, by what the parts' own code predicts for their rows.
+
+        `doubts` is shaped (variants, parts, rows), or has one part that stands for all.
+        """
         put, combine = self.device.put, self._composition.literal or self._composition.combine
         assert combine is not None
-        tied = to_host(self.device.xp.flatnonzero(near_tie))
-        n_rows = near_tie.shape[1]
+        n_variants, _, n_rows = doubts.shape
+        wanted = to_host(doubts.any(axis=1))
+        if not self._composition.known:  # It gets each such variant whole.
+            wanted |= wanted.any(axis=1, keepdims=True)
+        tied = np.flatnonzero(wanted)
         for some in blocks(len(tied), self._variants_at_once(n_rows) * n_rows):
             variant, row = np.divmod(tied[some], n_rows)
             at, within = put(variant), put(row)
             donors = tile.donors[put(tile.sources[variant]), put(row % tile.donors.shape[1])]
             cells = ties.Cells(tile.variants[variant], tile.rows.start + row, to_host(donors))
             again = []
-            for own, answer, place in zip(self._own, answers, places, strict=True):
+            by_part = to_host(doubts[at, :, within]).T
+            by_part = np.broadcast_to(by_part, (len(answers), len(row)))
+            for own, answer, place, asks in zip(self._own, answers, places, by_part, strict=True):
                 where = at if place is None else place[at], slice(None), within
                 found = {key: to_host(values[where]) for key, values in answer.items()}
-                found = own(cells, found, near_tie.size) if own else found
+                if own and asks.any():
+                    found = own(cells, found, asks, n_variants * n_rows)
                 again.append({key: put(values.T[None]) for key, values in found.items()})
-            labels[at, :, within] = combine(again).predictions["label"][0].T
+            predictions = combine(again).predictions
+            for output, values in made.items():
+                values[at, :, within] = predictions[output][0].T
 
 
 def plain_engine(job: Job, model: Model) -> StackedEngine:

@@ -13,6 +13,9 @@ Outputs: TypeAlias = frozenset[Output]
 Convert: TypeAlias = Callable[[Any], Any]
 """From rows in one container to the same rows in another. It keeps the columns apart."""
 
+REACH = 2e-6
+"""Within this share of a value, a part's engine may be on another side of it than the part is."""
+
 
 class Part(NamedTuple):
     name: str
@@ -31,6 +34,9 @@ class Combined(NamedTuple):
 
     lead: Array | None = None
     """(variants, 1, rows): how far each label is from a tie, where rounding could decide one."""
+
+    unsure: Array | None = None
+    """(variants, parts, rows): where a part's rounding could make every output jump."""
 
 
 Combine: TypeAlias = Callable[..., Combined]
@@ -57,6 +63,12 @@ class Composition(NamedTuple):
 
     literal: Combine | None = None
     """For the parts' own predictions, where `combine` does not round just as the model does."""
+
+    bytes_kept: int = 0
+    """What `combine` keeps in each thread, for each prediction of its largest call."""
+
+    splits_ties: str | None = None
+    """Why the model's own rounding orders rows that `combine` ties, which a ranking would show."""
 
 
 def part(name: str, estimator: Any, outputs: Iterable[Output], **selection: Any) -> Part:

@@ -1,6 +1,7 @@
 """Stacks: a final estimator that takes the parts' predictions as its columns."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 from gpu_pfi.backend.arrays import Array, is_sparse, namespace, to_host
 from gpu_pfi.engines.base import Predictions, WrapperRefusal
 from gpu_pfi.engines.composed import parts as p
+from gpu_pfi.engines.composed.final_trees import SLOTS_PER_ROW, Answers, FinalTrees
 from gpu_pfi.engines.margins import outputs_of
-from gpu_pfi.errors import Unsupported
-from gpu_pfi.models import Model, Output, links
-from gpu_pfi.models.forms import Linear
+from gpu_pfi.errors import Unsupported, reading_model
+from gpu_pfi.models import Output, links
+from gpu_pfi.models.forms import Forest, Form, Linear
 from gpu_pfi.models.readers import read
 
 
@@ -31,12 +33,23 @@ def stack(model: Any, outputs: p.Outputs) -> p.Composition:
         p.require_classes([*parts, final], np.arange(len(model.classes_)))
     columns = partial(_columns, parts, classifies and len(model.classes_) == 2)
 
-    form = _linear_form(model.final_estimator_)
-    if form is None or (model.passthrough and not classifies and form.head.link != links.identity):
+    def predict(X: Any) -> Answers:
+        with final.model.predicting():
+            return {key: to_host(each) for key, each in final.model.predict(X, outputs).items()}
 
-        def call(answers: list[Predictions], rows: Any = None) -> p.Combined:
-            return _call_final(final.model, outputs, columns(answers), rows)
+    def call(answers: list[Predictions], rows: Any = None) -> p.Combined:
+        made = columns(answers)
+        return p.Combined(_as_tiles(predict(_final_input(made, rows)), made[0]))
 
+    form = _form_of(model.final_estimator_)
+    if isinstance(form, Forest) and not (model.passthrough or len(form.category_nodes)):
+        trees = FinalTrees(predict, form, n_columns := model.final_estimator_.n_features_in_)
+        kept = SLOTS_PER_ROW * (8 + len(outputs) * 8 * (len(form.base) + 1) + n_columns)
+        by_cell = partial(_by_cell, trees, columns)
+        return p.Composition(parts, by_cell, calls=True, literal=call, bytes_kept=kept)
+    if not isinstance(form, Linear) or (
+        model.passthrough and not classifies and form.head.link != links.identity
+    ):
         known = final.model.rowwise and final.model.thread_safe
         return p.Composition(parts, call, calls=True, known=known, passthrough=model.passthrough)
 
@@ -72,12 +85,14 @@ def _columns(parts: list[p.Part], binary: bool, answers: list[Predictions]) -> l
     return [each[:, -1:] for each in made] if binary else made
 
 
-def _linear_form(final: Any) -> Linear | None:
+def _form_of(final: Any) -> Form | None:
     try:
-        form = read(final) if hasattr(final, "coef_") else None
+        with reading_model():
+            form = read(final)
     except Unsupported:
         return None
-    return form if isinstance(form, Linear) else None
+    # A kernel of degree 1 is read as linear too, but has no coefficients to take apart.
+    return None if isinstance(form, Linear) and "coef_" not in vars(final) else form
 
 
 def _direct_part(model: Any, form: Linear, n_made: int) -> p.Part:
@@ -92,14 +107,25 @@ def _direct_part(model: Any, form: Linear, n_made: int) -> p.Part:
     return p.part("final_estimator_", direct, [output], take=take)
 
 
-def _call_final(final: Model, outputs: p.Outputs, columns: list[Array], rows: Any) -> p.Combined:
+def _final_input(columns: list[Array], rows: Any = None) -> Any:
     X = p.as_rows(namespace(columns[0]).concatenate(columns, axis=1))
     if is_sparse(rows):
         from scipy import sparse
 
-        X = sparse.hstack([X, rows], format=rows.format)
-    elif rows is not None:
-        X = np.hstack([X, rows])
-    with final.predicting():
-        made = final.predict(X, outputs)
-    return p.Combined({key: p.as_tile(to_host(each), columns[0]) for key, each in made.items()})
+        return sparse.hstack([X, rows], format=rows.format)
+    return X if rows is None else np.hstack([X, rows])
+
+
+def _as_tiles(answers: Answers, like: Array) -> Predictions:
+    return {output: p.as_tile(rows, like) for output, rows in answers.items()}
+
+
+def _by_cell(
+    trees: FinalTrees, columns: Callable[..., list[Array]], answers: list[Predictions]
+) -> p.Combined:
+    made = columns(answers)
+    found, is_near = trees(_final_input(made))
+    if len(made) < is_near.shape[1]:  # A part has a column for each class.
+        starts = np.cumsum([0, *(each.shape[1] for each in made[:-1])])
+        is_near = np.logical_or.reduceat(is_near, starts, axis=1)
+    return p.Combined(_as_tiles(found, made[0]), unsure=p.as_tile(is_near, made[0]))

@@ -15,10 +15,8 @@ from gpu_pfi.engines.base import Predictions, WrapperRefusal
 from gpu_pfi.engines.composed import parts as p
 from gpu_pfi.engines.composed.calibration import calibrated
 from gpu_pfi.engines.composed.stacking import named_parts, stack
+from gpu_pfi.engines.composed.targets import transformed_target
 from gpu_pfi.models import Output, links
-from gpu_pfi.models.recognition import exact_class, is_elementwise, is_plain, parts_of
-
-_ON_BOTH_DEVICES = np.exp, np.expm1, np.square, np.sqrt, np.log, np.log1p, np.tanh
 
 
 def _numbered(estimators: Any, outputs: Callable[[Any], Any]) -> list[p.Part]:
@@ -49,45 +47,6 @@ def _elimination(model: Any, outputs: p.Outputs) -> p.Composition:
     columns = np.flatnonzero(model.support_)
     inner = p.part("estimator_", model.estimator_, outputs, take=take, columns=columns)
     return p.Composition([inner], None)
-
-
-def _transformed_target(model: Any, outputs: p.Outputs) -> p.Composition:
-    transformer, parts = model.transformer_, [p.part("regressor_", model.regressor_, outputs)]
-    known, restore = all(map(is_plain, parts_of(transformer))), transformer.inverse_transform
-    if exact_class(transformer) == "FunctionTransformer":
-        inverse = transformer.inverse_func
-        known = inverse is None or (is_elementwise(inverse) and not transformer.inv_kw_args)
-        if inverse is None:
-            return p.Composition(parts, None)
-        if known and inverse in _ON_BOTH_DEVICES:
-
-            def apply(answers: list[Predictions]) -> p.Combined:
-                values = answers[0]["value"]
-                function = getattr(namespace(values), inverse.__name__)
-                return p.Combined({"value": (_expm1 if function is np.expm1 else function)(values)})
-
-            return p.Composition(parts, apply)
-        # The transformer's check of its input takes longer than most functions do.
-        restore = partial(inverse, **transformer.inv_kw_args or {})
-
-    def call(answers: list[Predictions]) -> p.Combined:
-        values = answers[0]["value"]
-        restored = np.asarray(restore(p.as_rows(values).copy()))
-        restored = restored.astype(np.result_type(restored.dtype, np.float32), copy=False)
-        return p.Combined({"value": p.as_tile(restored, values)})
-
-    return p.Composition(parts, call, known=known, calls=True)
-
-
-def _expm1(values: HostArray) -> HostArray:
-    """NumPy's own takes up to eight times as long, which only values near 0 have need of."""
-    near_zero = np.flatnonzero(abs(values) < 1 / 16)
-    if len(near_zero) > values.size // 4:
-        return np.asarray(np.expm1(values))
-    made: HostArray = np.exp(values)
-    made -= 1
-    made.put(near_zero, np.expm1(values.take(near_zero)))
-    return made
 
 
 def _threshold(model: Any, outputs: p.Outputs) -> p.Composition:
@@ -128,7 +87,8 @@ def _one_vs_rest(model: Any, outputs: p.Outputs) -> p.Composition:
         made = {k: _joined([each[:, -1:] for each in _column(answers, k)]) for k in wanted}
         lead = None
         if "label" in outputs and one_label:
-            labelled, lead = p.with_labels({}, made[score][:, :: -1 if last_wins else 1], outputs)
+            scores = made[score][:, :: -1 if last_wins else 1]
+            labelled, lead, _ = p.with_labels({}, scores, outputs)
             made["label"] = len(parts) - 1 - labelled["label"] if last_wins else labelled["label"]
         elif "label" in outputs:
             margins = made[score] - (0.5 if score == "probability" else 0.0)
@@ -293,7 +253,7 @@ WRAPPERS: dict[str | None, Callable[[Any, p.Outputs], p.Composition]] = {
     "SelfTrainingClassifier": _passing_on,
     "StackingClassifier": stack,
     "StackingRegressor": stack,
-    "TransformedTargetRegressor": _transformed_target,
+    "TransformedTargetRegressor": transformed_target,
     "TunedThresholdClassifierCV": _threshold,
     "VotingClassifier": _vote,
     "VotingRegressor": _vote,
