@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.svm import SVC, SVR
 
 from gpu_pfi.engines.distances import series
@@ -42,3 +42,9 @@ def test_neighbours_with_ties():
     model = KNeighborsClassifier(2, weights="distance", algorithm="brute")
     model.fit(X, np.c_[y, y > 0])
     assert_predicts(model, rows, np.c_[truth, truth > 0], "neighbours", "cuda", n_repeats=2)
+
+
+def test_the_mean_of_neighbours():
+    X, y, rows, truth = data(**SIZES)
+    model = KNeighborsRegressor(2).fit(X, y)
+    assert_predicts(model, rows, truth, "neighbours", "cuda", n_repeats=1)

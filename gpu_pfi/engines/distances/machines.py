@@ -49,7 +49,7 @@ class KernelEngine(PointsEngine):
         """The rows that need the compiled sum, whose rounding alone leaves tied scores tied. None
         stands for all rows, as where their twins may be on other machines."""
         job = self.job
-        if not (job.outputs & {"decision", "probability"} or job.compares_rows):
+        if not job.compares_rows or job.outputs == {"label"}:
             return Twins(self, {})
         has_all_rows = job.rounding is None and job.data.n_rows == job.table.n_rows
         return Twins.find(self, self.used) if has_all_rows else None

@@ -193,6 +193,9 @@ class NeighboursEngine(PointsEngine):
         if self._model.by_distance:
             with np.errstate(divide="ignore"):
                 weights = xp.where(distances[0] == 0, distances == 0, 1 / distances)
+        elif not self._is_classifier and self.n_outputs == 1:
+            # NumPy adds along the last axis in pairs. The model does, so the last bits agree.
+            return self._targets.take(xp.moveaxis(points, 0, -1), axis=1).mean(axis=-1)
         sums = xp.zeros((self.n_outputs, *points.shape[1:]))
         size = math.prod(points.shape[1:])
         cells = xp.arange(size).reshape(points.shape[1:])
