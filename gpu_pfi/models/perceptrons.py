@@ -30,6 +30,10 @@ class Later(Protocol):
         """What a row costs, in multiply-adds."""
 
     @property
+    def own_work(self) -> int:
+        """What it costs the model itself."""
+
+    @property
     def width(self) -> int:
         """The most values that it holds at once for a row."""
 
@@ -62,6 +66,10 @@ class Chain:
             weights.size + len(weights) * PASS * (2 if activation in (relu, links.identity) else 9)
             for activation, weights, _ in self.layers
         )
+
+    @property
+    def own_work(self) -> int:
+        return self.work
 
     @property
     def width(self) -> int:

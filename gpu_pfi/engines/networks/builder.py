@@ -31,4 +31,4 @@ def _of_estimator(job: Job, parsed: ParsedModel) -> NetworkEngine:
         with job.table.take(slice(0, 1)).on_host().stack(slice(0, 1)).swapped([]) as rows:
             dtype = model.predict(rows, [output])[output].dtype
         form = replace(form, head=replace(form.head, dtype=dtype.type))
-    return NetworkEngine(job, form, parsed.split, job.outputs)
+    return NetworkEngine(job, form, parsed.split)

@@ -16,7 +16,6 @@ from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.margins import Fill, MarginEngine
 from gpu_pfi.engines.networks.shifts import REPEATS_AT_ONCE, Arrays, Way, fused_way
 from gpu_pfi.errors import Unsupported
-from gpu_pfi.models import Output
 from gpu_pfi.models.perceptrons import PASS, Chain, Perceptron
 from gpu_pfi.models.pipelines import Split
 from gpu_pfi.shuffles.donors import BASELINE, Donors, Variants
@@ -29,15 +28,9 @@ BATCH_BYTES = {"cpu": 1 << 20, "gpu": 1 << 29}
 SAMPLED_ROWS = 256
 WORK_IN_A_NANOSECOND = 20
 
-LEAST_GAIN = 1.25
-"""Over the stacked engine, by an estimate that may be wrong by so much."""
-
 LOST_BITS = {np.float32: 6, np.float64: 26}
 """Taking a term out of a sum leaves its rounding behind, so it may be only so much larger than the
 usual sum."""
-
-RANKED = {"probability", "decision"}
-"""The outputs that a metric may rank."""
 
 DROPPED_BITS = 16
 """Of a float64 margin that is ranked. Its rounding errors lie in the last three or so."""
@@ -49,11 +42,12 @@ class NetworkEngine(MarginEngine):
     model_runs_on_gpus = False
     """If not, the stacked engine is no rival there."""
 
-    def __init__(
-        self, job: Job, form: Perceptron, split: Split | None, wanted: frozenset[Output]
-    ) -> None:
-        """`wanted` are the outputs that the metrics take. Unless it is asked for by name, it
-        declines a job that the stacked engine would do nearly as soon."""
+    least_gain = 1.25
+    """Over the stacked engine, by an estimate that may be wrong by so much."""
+
+    def __init__(self, job: Job, form: Perceptron, split: Split | None) -> None:
+        """Unless it is asked for by name, it declines a job that the stacked engine would do
+        nearly as soon."""
         super().__init__(job, form, split)
         self._weights, self._later = form.weights, form.later
         self._whole_work = form.weights.size + form.later.work
@@ -72,7 +66,7 @@ class NetworkEngine(MarginEngine):
 
         # Rows that a shuffle makes equal reach their units by different sums. So scores that may be
         # ranked are made with more bits than they keep, and those rows stay tied.
-        self._keeps_ties = bool(wanted & RANKED)
+        self._keeps_ties = job.compares_rows
         self._dtype = self._working_dtype()
         self._choose_ways(form)
         self.good_rows = min(BLOCK_ROWS[self.device.kind], 1024)
@@ -137,10 +131,10 @@ class NetworkEngine(MarginEngine):
         # Rows that are mostly zeros may reach the model as a sparse matrix, whose product is slower
         # for each value.
         read = min(n_columns, 16 * np.count_nonzero(sample) / len(sample))
-        whole = read * (n_units + 4 * PASS) + 2 * PASS * n_units + self._later.work
+        whole = read * (n_units + 4 * PASS) + 2 * PASS * n_units + self._later.own_work
         ours = self._work.sum() * self._n_repeats + self._whole_work
         theirs = whole * self._stacked_predictions(sample)
-        if theirs < LEAST_GAIN * ours:
+        if theirs < self.least_gain * ours:
             raise Unsupported("moving the network's first layer would save too little")
 
     def _stacked_predictions(self, sample: HostArray) -> float:

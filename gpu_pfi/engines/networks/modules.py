@@ -12,16 +12,24 @@ from gpu_pfi.backend.threads import ONE_BLAS_THREAD
 from gpu_pfi.engines.agreement import agree
 from gpu_pfi.engines.base import Job, Predict, Predictions, Tile
 from gpu_pfi.engines.check import check_engine
-from gpu_pfi.engines.networks.engine import RANKED, NetworkEngine
+from gpu_pfi.engines.networks.engine import NetworkEngine
+from gpu_pfi.engines.stacked.batching import fixed_rows
 from gpu_pfi.engines.stacked.engine import not_finite
-from gpu_pfi.errors import NoClass, Unsupported, describe, is_out_of_memory, reading_model
+from gpu_pfi.errors import (
+    EngineFailure,
+    NoClass,
+    Unsupported,
+    describe,
+    is_out_of_memory,
+    reading_model,
+)
 from gpu_pfi.models.adapters.networks import Network
 from gpu_pfi.models.graphs.reading import ReadModule, module_of, read_module
 from gpu_pfi.models.perceptrons import Chain
 from gpu_pfi.shuffles.donors import Donors, GivenDonors, Variants
 
 TRACED_ROWS = 7
-"""Few sizes in a network are multiples of this, so a shape shows where the rows are."""
+"""Unless `batch_size` fixes the rows of every call."""
 
 SETUP_WORK = 200_000_000
 """Tracing and checking a module take about as long as so many of its multiply-adds."""
@@ -40,7 +48,7 @@ class ModuleEngine(NetworkEngine):
     def __init__(self, job: Job, model: Network, read: ReadModule) -> None:
         self._wanted, self._adapter = job.outputs, copy.copy(model)
         vars(self._adapter).update(_call=lambda returned: returned, predicting=nullcontext)
-        super().__init__(replace(job, outputs=frozenset({"value"})), *read, job.outputs)
+        super().__init__(replace(job, outputs=frozenset({"value"})), *read)
 
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:
         each = self.row_bytes * (3 + len(self._wanted)) + 16
@@ -71,6 +79,9 @@ class ModuleEngine(NetworkEngine):
 class ReplayingEngine(ModuleEngine):
     """torch runs the later layers, in the calling thread and with its own threads."""
 
+    least_gain = 1.0
+    """Both engines run the same operators, so the estimate's errors cancel."""
+
     def _batch(self) -> int:
         return max(super()._batch(), REPLAYED_BYTES // self._prediction_bytes)
 
@@ -88,12 +99,16 @@ def module_engine(model: Network, job: Job) -> ModuleEngine:
     if job.engine == "auto" and n_predictions * n_weights < SETUP_WORK:
         raise Unsupported("the job is too small to gain from tracing the module")
     job = (job.on_device() if model.gpu == "able" else job).for_model(model)
+    size = fixed_rows(job.data)
+    if size == 1:
+        raise Unsupported("a call on one row does not show what the module does with several")
     with reading_model():
-        read = read_module(model, job.table, min(TRACED_ROWS, n_rows, job.batch_size or n_rows))
+        read = read_module(model, job.table, size or min(TRACED_ROWS, n_rows))
+    model = model.in_batches_of(size) if size else model
     is_chain = isinstance(read.form.later, Chain)
     if job.device != device_of(model.gpu_index) and not (is_chain and model.gpu_index is None):
         raise Unsupported(f"the module is not on {job.device.name}")
-    if not is_chain and read.form.head.dtype == np.float64 and job.outputs & RANKED:
+    if not is_chain and read.form.head.dtype == np.float64 and job.compares_rows:
         raise Unsupported("in float64, the module's later layers would not keep equal rows tied")
     engine = (ModuleEngine if is_chain else ReplayingEngine)(job, model, read)
     returning_values = copy.copy(model)
@@ -102,7 +117,7 @@ def module_engine(model: Network, job: Job) -> ModuleEngine:
         _compare_baseline(engine, model, job)
         check_engine(engine, returning_values, job.table)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or type(error) is Unsupported:
             raise
         # A module may keep state in Python, so a difference is no fault of ours.
         reason = str(error) if isinstance(error, Unsupported) else describe(error)
@@ -114,7 +129,7 @@ def _compare_baseline(engine: ModuleEngine, model: Network, job: Job) -> None:
     """On many rows in one call, since a trace cannot show what a module makes of their number."""
     donors = GivenDonors(np.zeros((1, 1), np.int64), job.device)
     each = 4 * job.table.row_bytes + engine.tile_bytes(Tile(1, 1), donors)
-    most = min(job.table.n_rows, job.batch_size or COMPARED_ROWS, COMPARED_ROWS)
+    most = min(job.table.n_rows, 16 * (job.batch_size or COMPARED_ROWS), COMPARED_ROWS)
     rows = slice(0, min(most, max(job.budget.fitting(each), 2 * TRACED_ROWS)))
     with job.table.stack(rows).swapped([]) as X:
         theirs = model.predict(X, job.outputs)
@@ -123,5 +138,5 @@ def _compare_baseline(engine: ModuleEngine, model: Network, job: Job) -> None:
         own, ours = to_host(theirs[output]), to_host(values[0].T)
         # Rounding may change the label of a row that is nearly tied.
         if not ((own != ours).mean() < 0.01 if output == "label" else agree(own, ours)):
-            raise Unsupported(f"its {output} output differs on the rows of X")
+            raise EngineFailure(f"its {output} output differs on the rows of X")
     engine.workspace = Workspace(job.device)

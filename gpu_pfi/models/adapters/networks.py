@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from importlib import import_module
 from itertools import chain
+from operator import itemgetter
 from typing import Any, Literal
 
 from gpu_pfi.backend.arrays import Array, HostArray, is_instance, is_sparse, namespace
@@ -110,6 +112,16 @@ class Network(Function):
                 raise _no_tensor(f"in X[{key!r}], {found.loss}", found.numbers)
             self._how_called = f"model({feeder.unpacking}X)"
         return feeder
+
+    @property
+    def takes_fixed_rows(self) -> bool:
+        return self._fixed_shape is not None
+
+    def in_batches_of(self, size: int) -> "Network":
+        """For a module that returns one tensor: the adapter whose every call has so many rows."""
+        other = copy.copy(self)
+        other._function = partial(_in_batches, size, self._function)
+        return other
 
     def activation_bytes(self, X: Any) -> int:
         with self.predicting():
@@ -224,9 +236,8 @@ class Network(Function):
         shape, n_rows = self._fixed_shape, len(tensor)
         if shape is None or shape[0] == n_rows or shape[1:] != tensor.shape[1:]:
             return self._call_module(X, tensor)
-        # An exported module may take one number of rows only. The first rows fill the last batch.
-        rows = sys.modules["torch"].arange(n_rows + -n_rows % shape[0]) % n_rows
-        answers = [self._call_module(X, tensor[some]) for some in rows.split(shape[0])]
+        # An exported module may take one number of rows only.
+        answers = [self._call_module(X, tensor[rows]) for rows in _full_batches(n_rows, shape[0])]
         return _joined(answers)[:n_rows]
 
     def _call_module(self, X: Any, given: Any) -> Array:
@@ -245,6 +256,20 @@ def _without_gradients(held: AbstractContextManager[object]) -> Iterator[None]:
     # Under `inference_mode`, a cache that `forward` builds could never be used in training.
     with held, sys.modules["torch"].no_grad():
         yield
+
+
+def _full_batches(n_rows: int, size: int) -> Any:
+    """The rows of each batch. The first rows fill the last."""
+    return (sys.modules["torch"].arange(n_rows + -n_rows % size, device="cpu") % n_rows).split(size)
+
+
+def _in_batches(size: int, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    trees = import_module("torch.utils._pytree")
+    n_rows, answers = len(trees.tree_leaves((arguments, options))[0]), []
+    for rows in _full_batches(n_rows, size):
+        given, named = trees.tree_map(itemgetter(rows), (arguments, options))
+        answers.append(function(*given, **named))
+    return sys.modules["torch"].cat(answers)[:n_rows]
 
 
 def _lossy_cast(X: Any, loss: str, own: Any, wanted: Any, gpu_index: int | None) -> ValueError:

@@ -55,7 +55,7 @@ def as_chain(
             activation = relu
         elif call.name in _LINKS and is_linear:
             link = _LINKS[call.name]
-        elif keeps_shape and (line := _as_line(call, before)):
+        elif keeps_shape and (line := as_line(call, before)):
             if is_linear:
                 own, weights, bias = layers.pop()
                 layers.append(Layer(own, weights * line[0], bias * line[0] + line[1]))
@@ -67,7 +67,7 @@ def as_chain(
     return (layers, link) if current == graph.output and activation is links.identity else None
 
 
-def _as_line(call: Call, before: Any) -> tuple[HostArray, HostArray] | None:
+def as_line(call: Call, before: Any) -> tuple[HostArray, HostArray] | None:
     """The slopes and intercepts of a call that scales and shifts each value by constants."""
     torch = sys.modules["torch"]
     if call.name not in _SCALINGS or call.argument("rounding_mode"):

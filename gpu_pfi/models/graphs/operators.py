@@ -6,6 +6,7 @@ column of X that each value is made from.
 
 import sys
 from collections.abc import Callable, Iterator
+from numbers import Number
 from typing import Any, NamedTuple
 
 from gpu_pfi.errors import Unsupported
@@ -100,10 +101,12 @@ def for_any_rows(call: Call, results: list[Any]) -> Call:
 
 def sources_after(call: Call, sources: list[Any], results: list[Any], n_rows: int) -> list[Any]:
     """The sources of a call's results. Raises `Unsupported` unless it keeps the rows apart."""
-    if not all(map(is_tensor, results)):
+    if any(isinstance(result, Number) for result in results):
         raise Unsupported("the module reads values of its input to decide what to do")
-    refusal = Unsupported(f"the module's {call.name} is not known to treat each row on its own")
-    if any(result.shape[:1] != (n_rows,) for result in results):
+    refusal = Unsupported(
+        f"the module runs {call.name!r} in a way that is not known to treat each row on its own"
+    )
+    if not all(is_tensor(result) and result.shape[:1] == (n_rows,) for result in results):
         raise refusal
     shapes = [(1, *result.shape[1:]) for result in results]
     found = _sources(call, sources, shapes)

@@ -36,7 +36,7 @@ def module_of(model: Network) -> Any:
 
 
 def read_module(model: Network, table: Table, n_rows: int) -> ReadModule:
-    """From one call on the first `n_rows`. The form gives the module's output as it returns it.
+    """From one call on `n_rows` rows. The form gives the module's output as it returns it.
 
     Raises `Unsupported` with the reason.
     """
@@ -53,8 +53,14 @@ def read_module(model: Network, table: Table, n_rows: int) -> ReadModule:
     if min([graph.output, *read_later]) < units:
         raise Unsupported("the module's input also goes around its first layer")
     floats = graph.tensors[units], graph.tensors[graph.output]
-    if floats[0].ndim != 2 or not all(each.is_floating_point() for each in floats):
-        raise Unsupported("the module's layers do not give columns of floats")
+    if floats[0].ndim != 2:
+        raise Unsupported("the module's first layer does not give a matrix of rows and units")
+    if not all(each.is_floating_point() for each in floats):
+        raise Unsupported("the module's layers do not give floats")
+    if graph.tensors[graph.output].itemsize > min(
+        each.itemsize for each in graph.tensors[units:] if each.is_floating_point()
+    ):
+        raise Unsupported("the module computes in float32 and returns float64")
     (entering,) = first.slots()
     front = Replay(graph, graph.steps[:at], range(graph.n_inputs), entering)
     layout = Layout(graph.sources[entering][0].numpy(), is_source=True)
@@ -86,11 +92,13 @@ def _graph_of(model: Network, table: Table, n_rows: int) -> Graph:
     graphs, tables = [], [part for _, part in table.parts.values()] or [table]
     if any(part.irregular or len(part.row_shape) > 1 for part in tables):
         raise Unsupported("the features are not plain columns")
+    if model.takes_fixed_rows:
+        raise Unsupported("the module was exported for a fixed number of rows")
 
     def recording(*arguments: Any, **options: Any) -> Any:
         parts = parts_given((arguments, options))
         shapes = [part.shape if is_tensor(part) else None for part in parts]
-        if n_rows < 2 or shapes != [(n_rows, *part.row_shape) for part in tables]:
+        if shapes != [(n_rows, *part.row_shape) for part in tables]:
             raise Unsupported("the module does not get X as tensors of rows and columns")
         if parts[0].device.type not in ("cpu", "cuda"):
             raise Unsupported(f"the module is on {parts[0].device}")
@@ -98,7 +106,7 @@ def _graph_of(model: Network, table: Table, n_rows: int) -> Graph:
         graphs.append(graph)
         return returned
 
-    with model.predicting(), table.stack(slice(0, n_rows)).swapped([]) as rows:
+    with model.predicting(), table.stack(np.arange(n_rows) % table.n_rows).swapped([]) as rows:
         _transform(_calling(model, recording), rows)
     if graphs[0].refusal:
         raise Unsupported(graphs[0].refusal)
@@ -128,7 +136,7 @@ def _form(graph: Graph, at: int) -> Perceptron:
         later = Chain(tuple(layers))
     else:
         first, layers, link = dense_layer(steps[0].call), [], links.identity
-        later = ReplayedLayers(Replay(graph, steps[1:], steps[0].results, graph.output))
+        later = ReplayedLayers(graph, steps[1:], steps[0].results)
     if not all(np.isfinite(each).all() for layer in (first, *layers) for each in layer[1:]):
         raise Unsupported("the module holds values that are not finite")
     head = Head(np.float32 if output.itemsize == 4 else np.float64, link)

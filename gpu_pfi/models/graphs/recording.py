@@ -119,7 +119,7 @@ def record(function: Callable[..., Any], arguments: Any, options: Any) -> tuple[
             returned = function(*arguments, **options)
     number = graph.number_of(returned)
     if number is None:
-        graph.refusal = graph.refusal or "the module's output does not come from torch's operators"
+        graph.refusal = graph.refusal or "the module's output is not traced to its input"
     graph.output = number or 0
     return graph, returned
 

@@ -7,6 +7,7 @@ from typing import Any
 from gpu_pfi.backend.arrays import Array
 from gpu_pfi.data.conversion import as_array
 from gpu_pfi.models.adapters.tensors import as_tensor
+from gpu_pfi.models.graphs.fusing import fused
 from gpu_pfi.models.graphs.operators import PRODUCTS, RESHAPES
 from gpu_pfi.models.graphs.recording import Graph, Step
 from gpu_pfi.models.perceptrons import PASS
@@ -42,8 +43,10 @@ class Replay:
 class ReplayedLayers:
     """A network's later layers, which torch runs on the module's own device."""
 
-    def __init__(self, replay: Replay) -> None:
-        self._replay, self.work, self.width = replay, replay.work, replay.width
+    def __init__(self, graph: Graph, steps: Sequence[Step], units: range) -> None:
+        self._replay = Replay(graph, fused(graph, steps), units, graph.output)
+        self.work, self.width = self._replay.work, self._replay.width
+        self.own_work = Replay(graph, steps, units, graph.output).work
 
     def shifted(self, own: Array, changes: Array, weights: Array, scratch: Array) -> Array:
         # torch makes the shift too, so that all its threads share that.

@@ -6,12 +6,14 @@ import threading
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import gpu_pfi
 from gpu_pfi.engines.networks import modules
+from gpu_pfi.models.graphs.replay import Replay
 from tests.support import reference
 from tests.support.engines import run
-from tests.support.paths import taking
+from tests.support.paths import calls_of, taking
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -86,6 +88,18 @@ def residual(m, x):
     return m.last(units).squeeze()
 
 
+def blocks(m, x):
+    units = m.first(x).relu()
+    units = units + m.second(m.after(units)).relu()
+    return m.last(units * F.silu(m.after(m.second(units))))
+
+
+def read_twice(m, x):
+    units = m.second(m.first(x).tanh())
+    seen = units[:, :1]
+    return m.last(m.after(units) + units.relu()) + seen
+
+
 def overwriting(m, x):
     x[:, 3] = x[:, 4]
     return m.plain(x)
@@ -114,6 +128,8 @@ SERVED = {
     "by hand": (lambda m, x: (x @ m.first.weight.T).relu() @ m.last.weight[0], "last layer"),
     "writing": (writing, "last layer"),
     "residual": (residual, "layers"),
+    "blocks": (blocks, "layers"),
+    "read twice": (read_twice, "layers"),
     "prelu": (lambda m, x: m.last(m.prelu(m.first(x.clamp(-1, 1)))).exp(), "layers"),
     "embedded tanh": (lambda m, x: embedded(m, x).tanh(), "layers"),
 }
@@ -133,6 +149,7 @@ REFUSED = {
     "row numbers": (lambda m, x: m.plain(x)[:, 0] + torch.arange(len(x)).to(x.device), "its own"),
     "number of rows": (lambda m, x: m.plain(x) * (1 + (len(x) > 80)), "as it was traced"),
     "autocast": (autocast, "bfloat16"),
+    "widened": (lambda m, x: m.plain(x).double(), "returns float64"),
 }
 
 
@@ -192,6 +209,49 @@ def test_a_hook_is_not_lost(where):
     with register(lambda _, given, *made: 2 * (made or given)[0]):
         assert "hook" in reason(model, X, y, "cpu")
         reference.assert_matches(run(model, X, y, "cpu"), loop(model, X, y, "cpu"), 1e-5)
+
+
+def test_scalings_join_their_products_and_spare_results_are_overwritten():
+    with calls_of(Replay, "__init__") as calls:
+        run(Net(blocks), *rows(), "cpu", engine="network")
+    names = [str(step.call.operator).split(".")[1] for step in calls[1][2]]
+    assert names == ["relu", "addmm", "relu_", "add_", "addmm", "silu_", "mul_", "addmm"]
+
+
+@pytest.mark.parametrize("size", [2, 16, 128])
+def test_every_call_has_the_rows_of_batch_size(size, device):
+    def body(m, x):
+        assert len(x) == size
+        return m.plain(x)
+
+    model, (X, y) = Net(body).to(device), rows()
+    result = run(model, X, y, device, engine="network", batch_size=size)
+    model.body = Net.plain
+    reference.assert_matches(result, loop(model, X, y, device), 1e-5)
+
+
+@pytest.mark.parametrize("output", ["logit", "value"])
+def test_equal_rows_stay_tied_under_any_metric_of_ranks(output, device):
+    rng = np.random.default_rng(0)
+    X, y = rng.integers(2, size=(200, 3)) * np.float32(0.7), rng.integers(2, size=(200, 2))
+    network = nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 2))
+    own = gpu_pfi.Metric(roc_auc_score, greater_is_better=True)
+    exact = copy.deepcopy(network).double().requires_grad_(False)
+    expected = reference.loop(
+        lambda X: roc_auc_score(y, exact(torch.tensor(X).double()).float()), X
+    )
+    model = gpu_pfi.Predictor(network.to(device), output=output)
+    result = run(model, X, y, device, metric=own if output == "value" else "auc", engine="network")
+    reference.assert_matches(result, expected, 1e-12)
+
+
+def test_the_reason_is_that_of_the_module():
+    X, y = rows()
+    assert "one row" in run(Net(Net.plain), X, y, "cpu", batch_size=1, features=[2]).engine_reason
+    recurrent = nn.Sequential(nn.LSTM(WIDTH, 1), Net(lambda _, made: made[0]))
+    assert "each row on its own" in run(recurrent, X, y, "cpu", features=[2]).engine_reason
+    skipping = Net(lambda m, X: m.plain(X["a"]) + X["b"][:, None])
+    assert "goes around" in run(skipping, {"a": X, "b": y}, y, "cpu", features=["b"]).engine_reason
 
 
 def test_a_parametrisation_is_carried():
