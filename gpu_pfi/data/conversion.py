@@ -207,6 +207,7 @@ def _from_lists(values: Sequence[Any], argument: str) -> HostArray:
     except ValueError as error:
         raise ValueError(
             f"The rows of {argument} differ in length. Give every row the same number of entries."
+            + " If they are a model's several inputs, pass tuple(X)." * (argument == "X")
         ) from error
     return np.array(values, dtype=object) if array.dtype.kind in "US" else array
 

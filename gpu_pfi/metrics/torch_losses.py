@@ -35,12 +35,37 @@ _KNOWN = {
     *_ONE_FOR_A_ROW,
 }
 
+_FUNCTIONS = {
+    "binary_cross_entropy": "BCELoss",
+    "binary_cross_entropy_with_logits": "BCEWithLogitsLoss",
+    "cross_entropy": "CrossEntropyLoss",
+    "kl_div": "KLDivLoss",
+}
+"""Of `torch.nn.functional`, with their modules. The others are spelt as theirs are."""
+
 _TRIAL_ROWS = 7
 """Few, since a loss that broadcasts makes their square, and unlike any usual number of outputs."""
 
 
+def _as_module(metric: Any) -> Any:
+    """The module that equals one of torch's loss functions, or a `partial` that sets its options.
+    Anything else is returned as it is."""
+    is_partial = isinstance(metric, partial) and not metric.args
+    function, options = (metric.func, metric.keywords) if is_partial else (metric, {})
+    if inspect.isfunction(function) and function.__module__ == "torch.nn.functional":
+        spelling = _FUNCTIONS.get(function.__name__, function.__name__.replace("_", ""))
+        for name in _KNOWN:
+            if name.lower() == spelling.lower():
+                return getattr(sys.modules["torch"].nn, name)(**options)
+    return metric
+
+
 def is_torch_loss(metric: Any) -> bool:
-    """Whether it is a module of (prediction, target). Raises for one that cannot be a loss."""
+    """Whether it is a module of (prediction, target), or one of torch's own loss functions. Raises
+    for a module that cannot be a loss."""
+    if isinstance(metric, type) and metric.__module__ == "torch.nn.modules.loss":
+        raise TypeError(f"metric is the class {metric.__name__}. Pass {metric.__name__}().")
+    metric = _as_module(metric)
     if not is_instance(metric, "torch.nn", "Module"):
         return False
     name = type(metric).__name__
@@ -64,6 +89,7 @@ def is_torch_loss(metric: Any) -> bool:
 
 def define_loss(loss: Any, per_row: bool = False, greater_is_better: bool = False) -> Definition:
     """With `per_row`, the user says that the module gives a loss for each row from that row."""
+    loss = _as_module(loss)
     name, best = type(loss).__name__, None if greater_is_better else 0.0
     whole = Definition(
         name, partial(_WholeLoss, loss), ("raw", "value"), greater_is_better, best, masks=True

@@ -18,6 +18,42 @@ _lock = threading.RLock()
 _holders: Counter[int | str] = Counter()
 _saved: dict[int | str, Any] = {}
 
+LARGEST_STATE = 1 << 24
+"""In bytes. Larger tensors are tables that a call only reads, and too dear to copy at each run."""
+
+_KIND = "shape", "dtype", "device"
+
+
+class _State:
+    """A submodule's mode, and the tensors that a call may change even in eval mode, as it does the
+    ranges of quantisation-aware training and an embedding with `max_norm`."""
+
+    def __init__(self, part: Any) -> None:
+        torch, self._part, self.training = sys.modules["torch"], part, part.training
+        # A buffer that is not persistent is a cache, which may go with attributes of the module.
+        caches = part._non_persistent_buffers_set
+        tensors = {name: each for name, each in part._buffers.items() if name not in caches}
+        if is_instance(part, "torch.nn", "Embedding", "EmbeddingBag") and part.max_norm:
+            tensors["weight"] = part._parameters.get("weight")
+        self._tensors = [
+            (name, each, each.detach().clone())
+            for name, each in tensors.items()
+            if type(each) in (torch.Tensor, torch.nn.Parameter)
+            and each.layout == torch.strided
+            and not each.is_meta
+            and (name == "weight" or each.nbytes <= LARGEST_STATE)
+        ]
+
+    def restore_tensors(self) -> None:
+        for name, tensor, values in self._tensors:
+            now = getattr(self._part, name, None)
+            if any(getattr(now, key, None) != getattr(values, key) for key in _KIND):
+                continue  # It has been made anew, as a cache is.
+            if now is not tensor:
+                setattr(self._part, name, tensor)
+            if not (tensor.equal(values) or tensor.allclose(values, 0, 0, equal_nan=True)):
+                tensor.data.copy_(values)
+
 
 class TorchModules:
     """The torch modules that a model is or holds."""
@@ -40,7 +76,8 @@ class TorchModules:
         return sorted(modules, key=lambda module: -len(list(module.modules())))
 
     def evaluating(self) -> AbstractContextManager[object]:
-        """Hold the modules in eval mode. Their modes and torch's random state are restored."""
+        """Hold the modules in eval mode. Their modes and state, and torch's random state, are
+        restored."""
         # Going through a module's parts at each of a run's calls would cost as much as a small one.
         if not self._modules or threading.get_ident() in self._holding:
             return nullcontext()
@@ -66,7 +103,8 @@ def _evaluating(modules: list[Any]) -> Iterator[None]:
     keys: list[int | str] = [*map(id, parts), *generators]
     with _lock:
         for part in parts:
-            _saved.setdefault(id(part), part.training)
+            if id(part) not in _saved:
+                _saved[id(part)] = _State(part)
         for name, generator in generators.items():
             if name not in _saved:
                 _saved[name] = generator.get_state()
@@ -83,6 +121,9 @@ def _evaluating(modules: list[Any]) -> Iterator[None]:
             released = {key: _saved.pop(key) for key in keys if not _holders[key]}
             for key in released:
                 del _holders[key]
+            for part in parts:
+                if id(part) in released:
+                    released[id(part)].restore_tensors()
             _restore_modes(parts, released)
             for name in generators.keys() & released.keys():
                 generators[name].set_state(released[name])
@@ -107,15 +148,15 @@ def _set_mode(module: Any, training: bool) -> None:
             _set_mode(child, training)
 
 
-def _restore_modes(parts: list[Any], modes: dict[int | str, Any]) -> None:
-    free = [part for part in parts if id(part) in modes]
+def _restore_modes(parts: list[Any], states: dict[int | str, Any]) -> None:
+    free = [part for part in parts if id(part) in states]
     if len(free) == len(parts):
         # A module's own `train` may do more than set the flag. Parents come before their children.
         for part in parts:
-            if part.training != modes[id(part)]:
-                _set_mode(part, modes[id(part)])
+            if part.training != states[id(part)].training:
+                _set_mode(part, states[id(part)].training)
     for part in free:
-        part.training = modes[id(part)]
+        part.training = states[id(part)].training
 
 
 # These limits reach an ensemble in a pipeline behind a decorated method, in a few milliseconds. The
