@@ -194,7 +194,7 @@ class ComposedEngine(Engine):
         if np.float32 in dtypes or any(part.precision == np.float32 for part in self._parts):
             self.precision = np.float32
         made: Predictions = {}
-        doubts, outputs = None, self.job.outputs
+        doubts, redone = None, made
         for at in blocks(n_variants, self._variants_at_once(n_rows)):
             some = [
                 {key: values[at if place is None else place[at]] for key, values in answer.items()}
@@ -209,13 +209,13 @@ class ComposedEngine(Engine):
                 made[output][at] = values
             if lead is not None:
                 unsure = lead <= ties.ROUNDING[np.dtype(self.precision).itemsize]
-                outputs = frozenset({"label"})
+                redone = {"label": made["label"]}
             if unsure is not None:
                 shape = n_variants, *unsure.shape[1:]
                 doubts = self.workspace.array("doubts", shape, np.bool_)
                 doubts[at] = unsure
         if doubts is not None and doubts.any():
-            self._make_again({key: made[key] for key in outputs}, doubts, tile, answers, places)
+            self._make_again(redone, doubts, tile, answers, places)
         if "value" in made:
             finite = self.device.xp.isfinite(made["value"]).reshape(n_variants, -1).all(axis=1)
             for feature in tile.variants.feature[~to_host(finite)][:1].tolist():

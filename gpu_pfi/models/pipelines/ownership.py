@@ -217,7 +217,7 @@ def _as_floats(values: HostArray) -> HostArray:
     except TypeError as error:
         raise Unsupported("its steps make objects that are neither numbers nor labels") from error
     numbers = [cell if isinstance(cell, Real) else hash(cell) % 2**52 for cell in cells]
-    return np.array([*numbers, np.nan], np.float64)[codes]
+    return np.asarray(np.array([*numbers, np.nan], np.float64)[codes])
 
 
 def _finite(values: HostArray) -> HostArray:

@@ -61,6 +61,15 @@ def test_predictions_on_the_final_trees_thresholds_are_the_parts_own(device):
     assert asked
 
 
+def test_labels_on_the_final_trees_thresholds():
+    train, targets, X, y = rows(2)
+    final = pytest.importorskip("xgboost").XGBClassifier(n_estimators=3, n_jobs=1)
+    model = ensemble.StackingClassifier([("votes", forest(2, 4))], final, cv=2)
+    with calls_of(OwnPredictions, "__call__") as asked:
+        assert_equals_loop(model.fit(train, targets), X, y, ["accuracy"], "forest")
+    assert asked
+
+
 def test_trees_on_a_stack_keep_to_the_memory_limit():
     train, targets, X, y = rows(0)
     model, limit = tree_on(forest(0), Ridge()).fit(train, targets), 3_000_000
