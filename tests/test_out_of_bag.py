@@ -44,6 +44,8 @@ CASES = {
 @cache
 def fitted(name, n_rows=N_ROWS, n_trees=26):
     kind, task, settings = CASES[name]
+    if name == "gaps":
+        pytest.importorskip("sklearn", "1.8")  # Earlier trees miscount rows with missing values.
     random = np.random.default_rng(0)
     X = random.normal(size=(n_rows, 4))
     X[:, 3] = X[:, 3] > 0
@@ -132,10 +134,11 @@ def test_a_tie_of_mixed_leaves_goes_to_the_first_class(device):
     random = np.random.default_rng(0)
     X, y = random.normal(size=(2000, 2)), random.integers(2, size=2000)
     forest = ensemble.RandomForestClassifier(6, min_samples_leaf=3, random_state=0).fit(X, y)
-    result = run(forest, X, y, metric="accuracy", device=device)
-    second = predictor(forest, result.rows)(X[result.rows])[:, 1]
-    assert np.isclose(second, 0.5).sum() > 50
-    assert result.baseline == pytest.approx(np.mean((second > 0.5 + 1e-9) == y[result.rows]))
+    for engine in "forest", "stacked":
+        result = run(forest, X, y, metric="accuracy", engine=engine, device=device)
+        second = predictor(forest, result.rows)(X[result.rows])[:, 1]
+        assert np.isclose(second, 0.5).sum() > 50
+        assert result.baseline == pytest.approx(np.mean((second > 0.5 + 1e-9) == y[result.rows]))
 
 
 def test_rows_that_every_tree_saw_are_left_out(device):
@@ -181,9 +184,9 @@ def test_other_rows_are_refused(name):
     order[ends] = ends[::-1]
     for rows, targets, message in [
         (X[1:], y[1:], "X has 89 rows, and forest was fitted on 90"),
-        (X[order], y[order], "(X|y) does not"),
-        (X * 1.2, y, "X does not fill the leaves"),
-        (X, y[order], "y does not give tree"),
+        (X[order], y[order], "X (and y do|does) not"),
+        (X * 1.2, y, "X (and y do|does) not"),
+        (X, y[order], "X and y do not give tree"),
     ]:
         with pytest.raises(ValueError, match=f"^{message}"):
             run(forest, rows, targets)

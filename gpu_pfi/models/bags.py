@@ -16,6 +16,7 @@ _TASKS = "Regressor", "Classifier"
 _FORESTS = {kind + task for kind in ("RandomForest", "ExtraTrees") for task in _TASKS}
 _BAGS = {"Bagging" + task for task in _TASKS}
 _TREES = {kind + task for kind in ("DecisionTree", "ExtraTree") for task in _TASKS}
+_TIED = 1e-12
 
 
 class Bag(NamedTuple):
@@ -51,8 +52,19 @@ class Bag(NamedTuple):
         means /= unseen.sum(axis=1)[:, None, None]
         if "value" in outputs:
             return {"value": means[:, :, 0]}
-        made = {"probability": means[:, 0], "label": means.argmax(axis=2).astype(np.int32)}
+        made = {"probability": means[:, 0], "label": likeliest(means.transpose(1, 2, 0))[0].T}
         return {output: made[output] for output in outputs}
+
+
+def likeliest(probabilities: Array) -> Array:
+    """Labels from (variants, classes, rows). A lone probability is that of the second class.
+
+    A few trees often tie, as 1/3 + 2/3 does, and rounding should not decide: the first class wins.
+    """
+    if probabilities.shape[1] == 1:
+        return (probabilities > 0.5 + _TIED / 2).astype(np.int32)
+    is_best = probabilities >= probabilities.max(axis=1, keepdims=True) - _TIED
+    return is_best.argmax(axis=1)[:, None].astype(np.int32)
 
 
 def as_bag(model: Model) -> Bag:

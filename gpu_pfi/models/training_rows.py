@@ -39,9 +39,12 @@ def find_unseen(bag: Bag, data: Dataset) -> HostArray:
         rows = np.flatnonzero(~unseen[number])
         estimator, leaves = fitted.estimators_[number], bag.leaves(number, inputs, rows)
         if not _holds_rows(estimator.tree_, leaves):
-            raise _refusal(f"X does not fill the leaves of tree {number} as its training rows did")
+            fault = f"X does not fill the leaves of tree {number} as its training rows did"
+            if np.isnan(inputs.sum()):
+                fault += ", which scikit-learn before 1.8 also miscounts where values are missing"
+            raise _refusal(fault)
         if not _holds_targets(estimator, leaves, counts[rows], targets[rows]):
-            raise _refusal(f"y does not give tree {number} the values that it was fitted to")
+            raise _refusal(f"X and y do not give tree {number} the values that it was fitted to")
 
     n_threads = data.options.n_threads if n_rows > WORTH_THREADS else 1
     do_all(check_tree, range(len(samples)), Device(), n_threads)

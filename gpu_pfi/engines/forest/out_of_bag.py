@@ -20,15 +20,12 @@ from gpu_pfi.engines.covering import Examples, Mixture
 from gpu_pfi.engines.forest.engine import ForestEngine
 from gpu_pfi.engines.from_form import from_form
 from gpu_pfi.errors import Unsupported, reading_model
-from gpu_pfi.models.bags import as_bag
+from gpu_pfi.models.bags import as_bag, likeliest
 from gpu_pfi.models.forms import Encoder, Forest
 from gpu_pfi.models.parsed import ParsedModel
 
 TREES_IN_A_COLUMN = 4
 """A further column is a category with a bit for each. More would give it too many bins."""
-
-TIES = 2.0**12
-"""A probability that is added to this keeps 40 bits."""
 
 _BITS = np.arange(1 << TREES_IN_A_COLUMN)[:, None] >> np.arange(TREES_IN_A_COLUMN) & 1
 
@@ -70,7 +67,8 @@ def _with_roots(forest: Forest, width: int) -> Forest:
         for name, more in added.items()
     }
     encode = partial(_with_blanks, forest.encode, width)
-    return replace(forest, roots=roots, divisor=1.0, encode=encode, **arrays)
+    head = replace(forest.head, label=likeliest)
+    return replace(forest, roots=roots, divisor=1.0, head=head, encode=encode, **arrays)
 
 
 def _with_blanks(encode: Encoder, width: int, rows: Any, columns: HostArray) -> Array:
@@ -122,7 +120,3 @@ class OutOfBagEngine(ForestEngine):
 
     def apply_row_inputs(self, margins: Array, rows: slice | Array) -> None:
         margins /= self._counts[rows]
-        if "label" in self.job.outputs:
-            # Few trees often tie, as 1/3 + 2/3 does. Adding a power of two rounds such means alike.
-            margins += TIES
-            margins -= TIES
