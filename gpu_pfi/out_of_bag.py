@@ -8,7 +8,7 @@ import numpy as np
 from gpu_pfi.evaluator import OneMetric, SeveralMetrics, evaluator_of, prepare
 from gpu_pfi.execution.setup import parse_model
 from gpu_pfi.models import adapt
-from gpu_pfi.models.bags import as_bag
+from gpu_pfi.models.bags import checked_bag
 from gpu_pfi.models.training_rows import find_unseen
 from gpu_pfi.options import OptionKeywords, OptionsButMetric
 from gpu_pfi.results import Comparison, Result
@@ -66,7 +66,7 @@ def oob_importance(
     (True, 1)
     """
     model = adapt(forest)
-    bag = as_bag(model)
+    bag = checked_bag(model)
     if options.get("offset") is not None:
         raise ValueError("offset does not go with oob_importance: forests take none. Leave it out.")
     if isinstance(metric, str) and metric.lower() == "auto" and options.get("pos_label") is None:

@@ -92,8 +92,9 @@ class ImportanceCallback(Recorder):
         if env.iteration == env.begin_iteration:
             if not isinstance(env.model, lightgbm.Booster):
                 raise TypeError("ImportanceCallback follows one model. Use lightgbm.train, not cv.")
-            # To go on from `init_model`, LightGBM puts that model's scores there itself.
-            if env.iteration == 0 and np.any(env.model.train_set.get_field("init_score")):
+            # To go on from `init_model`, LightGBM puts that model's scores in `init_score` itself.
+            training = None if env.iteration else getattr(env.model, "train_set", None)
+            if training is not None and np.any(training.get_field("init_score")):
                 self._require_offset("init_score")
             self._begin(env.iteration)
             fitted = _wrapper_classes()

@@ -68,8 +68,15 @@ def likeliest(probabilities: Array) -> Array:
 
 
 def as_bag(model: Model) -> Bag:
-    """Raises ValueError for a model that has no out-of-bag predictions."""
+    """For a model that has passed `checked_bag`."""
     *steps, (_, fitted) = steps_of(model.original) or [Step("", model.original)]
+    return Bag(transform_of(steps), fitted)
+
+
+def checked_bag(model: Model) -> Bag:
+    """Raises ValueError for a model that has no out-of-bag predictions."""
+    bag = as_bag(model)
+    fitted = bag.fitted
     name = exact_class(fitted)
     if name not in _FORESTS | _BAGS or model.given is not model.original:
         kind = type(fitted if model.given is model.original else model.given).__name__
@@ -84,7 +91,7 @@ def as_bag(model: Model) -> Bag:
             raise _refusal(f"takes plain decision trees, and forest holds {each!r}")
     if hasattr(fitted, "classes_") and fitted.estimators_[0].n_outputs_ > 1:
         raise _refusal("takes a classifier of one target, and forest has several")
-    return Bag(transform_of(steps), fitted)
+    return bag
 
 
 def _refusal(fault: str) -> ValueError:

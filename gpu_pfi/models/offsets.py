@@ -106,15 +106,10 @@ def _of_xgboost(model: Model) -> tuple[Margins, Head, int]:
     objective, sizes = saved["learner"]["objective"], saved["learner"]["learner_model_param"]
     n_outputs = max(int(sizes["num_class"]), int(sizes["num_target"]))
     head = xgboost.head_of(objective["name"], n_outputs, tuple(saved["version"]))
-    if model.task == "classification" and int(sizes["num_target"]) > 1:
-        head = replace(head, label=_positive)
+    head = replace(head, multilabel=model.multilabel)
     if isinstance(model, XGBoostModel):
         return model.margins, head, n_outputs
     return partial(_without_qid, XGBoostModel(fitted).margins), head, n_outputs
-
-
-def _positive(margins: Array) -> Array:
-    return (margins > 0).astype(np.int32)
 
 
 def _without_qid(margins: Margins, X: Any, offset: HostArray | None) -> Array:

@@ -25,3 +25,9 @@ def test_out_of_bag():
     result = bags.run(*case, device="cuda", engine="forest")
     rows = slice(None) if result.rows is None else result.rows
     reference.assert_matches(result, bags.loop(*case, rows), bags.ROUNDING)
+
+
+def test_out_of_bag_labels():
+    case = bags.fitted("balanced", n_rows=8, n_trees=2)
+    found, expected = (bags.run(*case, metric="accuracy", device=at) for at in ("cuda", "cpu"))
+    assert found.engine == "forest" and found.scores.tolist() == expected.scores.tolist()
