@@ -9,6 +9,7 @@ from scipy.special import expit
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import f1_score, make_scorer, median_absolute_error
+from sklearn.multioutput import MultiOutputClassifier
 
 import gpu_pfi
 from gpu_pfi import Metric, Predictor, compare_outputs
@@ -83,12 +84,23 @@ def test_a_target_equals_a_plain_call_on_its_column(output, metric, options):
     assert pickle.loads(pickle.dumps(found)).to_frame().equals(found.to_frame())
 
 
-def test_an_estimator_of_several_labels_is_scored_on_each():
+@pytest.mark.parametrize("metric", ["accuracy", "auc", "logloss"])
+def test_an_estimator_of_several_labels_is_scored_on_each(metric):
     y = (VALUES > 0).astype(int)
-    model = RandomForestClassifier(3, max_depth=3, random_state=0).fit(X, y)
-    found = compare_outputs(model, X, y, metric="accuracy", n_repeats=3, seed=0)
-    expected = reference.loop(lambda X: np.mean(model.predict(X)[:, 1] == y[:, 1]), X)
+    model = MultiOutputClassifier(LogisticRegression()).fit(X, y)
+    found = compare_outputs(model, X, y, metric=metric, confidence=0.9, **OPTIONS)
+    alone = model.estimators_[1]
+    expected = reference.loop(
+        lambda X: reference.model_score(alone, X, y[:, 1], metric, WEIGHTS), X
+    )
     reference.assert_matches(found[1], expected, 1e-9)
+    assert np.isfinite(found[1].interval).all()
+
+
+def test_indicators_of_one_label_are_refused():
+    codes = np.unique(LABELS, return_inverse=True)[1]
+    with pytest.raises(ValueError, match="scores the classes of one label"):
+        compare_outputs(LogisticRegression().fit(X, codes), X, np.eye(3, dtype=int)[codes])
 
 
 def test_a_class_with_no_rows_is_skipped():

@@ -14,6 +14,7 @@ from gpu_pfi.metrics.base import (
     Scorer,
     Slopes,
     SumScorer,
+    Unsuited,
     WholeScorer,
 )
 from gpu_pfi.metrics.multilabel import is_multilabel
@@ -36,6 +37,11 @@ def bind_one_target(
     own = Targets(row_data, None, targets.device)
     own.classes = targets.classes[:2] if raw else targets.classes
     inner = bind(replace(definition, target=None), alone, own)
+    if inner.output not in ("value", "label") and not (raw or model.multilabel):
+        raise Unsuited(
+            f"y has {targets.n_targets} columns, but the model scores the classes of one label. "
+            "Pass that label as one column, such as y.argmax(1) for indicators."
+        )
     whole = Scorer(replace(definition, has_positive=False), targets, inner.output)
     whole.output_shape = lambda: model.output_shape
 
@@ -72,6 +78,7 @@ class _OneTarget(Scorer):
         self.bytes_per_variant, self.n_sums = inner.bytes_per_variant, inner.n_sums
         self.thread_safe, self.grows_with_rows = inner.thread_safe, inner.grows_with_rows
         self.positive, self.row_advice = inner.positive, inner.row_advice
+        self.has_alternatives = inner.has_alternatives
 
 
 class _Sums(_OneTarget, SumScorer):
