@@ -142,7 +142,7 @@ class Scorer:
     """It is a sum over the rows, so its value on a sample does not estimate that on all."""
 
     has_alternatives = True
-    """A loss for each row, such as the squared error, suits the models that it suits."""
+    """A sum over rows, such as the squared error, suits the models that it suits."""
 
     row_advice: str | None = None
     """How to get a loss for each row from a metric that has none."""
@@ -256,6 +256,9 @@ class RowLosses(ABC):
 
     pairwise = False
     """The metric is a mean over pairs of a positive and a negative row, as AUC is."""
+
+    rare: Array | None = None
+    """Where y has no classes, the rows of which each such pair holds one, such as events."""
 
     def check_rows(self, option: str) -> None:  # noqa: B027
         """Raise `Unsuited` if these targets do not allow the option after all."""

@@ -93,11 +93,21 @@ def bind_multilabel(definition: Definition, model: Model, targets: Targets) -> S
     return wrapper(definition, targets, output, model)
 
 
+def from_raw_scores(scores: Array, model: Model, output: Output) -> Array:
+    """Each label's predictions, from the logits or probabilities of a function."""
+    logits = model.raw_scores == "logit"
+    if not logits:
+        check_probabilities(scores, sums=False, function="model")
+    if output == "label":
+        return (scores > (0.0 if logits else 0.5)).astype(np.int32)
+    return links.sigmoid(scores.copy()) if output == "probability" and logits else scores
+
+
 class _EachLabel(Scorer):
     def __init__(self, definition: Definition, targets: Targets, output: Output, model: Model):
         taken = output if model.multilabel else "raw"
         super().__init__(replace(definition, has_positive=False), targets, taken)
-        self._logits, self._parts = model.raw_scores == "logit", []
+        self._model, self._parts = model, []
         together = definition.name == "accuracy"
         for label in range(1 if together else targets.n_targets):
             columns = slice(None) if together else slice(label, label + 1)
@@ -120,18 +130,9 @@ class _EachLabel(Scorer):
     def _each(self, scores: Array) -> Iterator[tuple[Any, Array]]:
         """Each label's scorer, with its predictions."""
         self.check_shape(size=scores.shape[1])
-        if self.output != "raw":
-            yield from ((scorer, scores[:, columns]) for scorer, columns in self._parts)
-            return
-        if not self._logits:
-            check_probabilities(scores, sums=False, function="model")
         for scorer, columns in self._parts:
-            own = scores[:, columns]
-            if scorer.output == "label":
-                own = (own > (0.0 if self._logits else 0.5)).astype(np.int32)
-            elif scorer.output == "probability" and self._logits:
-                own = links.sigmoid(own.copy())
-            yield scorer, own
+            own, is_raw = scores[:, columns], self.output == "raw"
+            yield scorer, from_raw_scores(own, self._model, scorer.output) if is_raw else own
 
 
 class _Whole(_EachLabel, WholeScorer):

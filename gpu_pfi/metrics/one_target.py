@@ -17,9 +17,8 @@ from gpu_pfi.metrics.base import (
     Unsuited,
     WholeScorer,
 )
-from gpu_pfi.metrics.multilabel import is_multilabel
-from gpu_pfi.models import Model, Output, links
-from gpu_pfi.models.adapters.outputs import check_probabilities
+from gpu_pfi.metrics.multilabel import from_raw_scores, is_multilabel
+from gpu_pfi.models import Model
 
 
 def bind_one_target(
@@ -54,16 +53,6 @@ def bind_one_target(
     scorer: Scorer = kinds[isinstance(inner, RowLosses)](inner, pick)
     scorer.output = "raw" if raw else inner.output
     return scorer
-
-
-def from_raw_scores(scores: Array, model: Model, output: Output) -> Array:
-    """Each label's predictions, from the logits or probabilities of a function."""
-    logits = model.raw_scores == "logit"
-    if not logits:
-        check_probabilities(scores, sums=False, function="model")
-    if output == "label":
-        return (scores > (0.0 if logits else 0.5)).astype("int32")
-    return links.sigmoid(scores.copy()) if output == "probability" and logits else scores
 
 
 class _OneTarget(Scorer):

@@ -229,9 +229,8 @@ def check_serves(scorer: Scorer, exact: bool, interval: str | None, per_row: boo
         )
     for option in filter(None, [interval, "per_row" * per_row]):
         if not isinstance(scorer, RowLosses):
-            way_out = f"Use a metric such as {other}" if scorer.has_alternatives else "Leave it out"
             raise ValueError(
                 f"{option} needs a loss for each row, which metric {name!r} does not have. "
-                f"{way_out}.{advice}"
+                f"Use a metric such as {other}.{advice}"
             )
         scorer.check_rows(option)

@@ -6,9 +6,9 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.data.targets import Targets, Unscorable
-from gpu_pfi.metrics.base import Definition, Unsuited, WholeScorer
+from gpu_pfi.metrics.base import Definition, Distances, RowLosses, Unsuited, WholeScorer
 from gpu_pfi.models import Output
-from gpu_pfi_kernels.concordance import Lives, sum_concordant
+from gpu_pfi_kernels.concordance import Partners, weigh_lower_partners
 
 DROPPED_BITS = 16
 """Of a float64 prediction. Equal hazards that were summed in another order differ in the last few,
@@ -41,16 +41,21 @@ def times_and_events(targets: Targets) -> tuple[HostArray, HostArray]:
 
 
 @final
-class Concordance(WholeScorer):
+class Concordance(WholeScorer, RowLosses):
     """Of the pairs in which one row outlived the other's event, the share that the model orders so.
 
     A row that was censored at the very time of an event outlived it. Tied predictions count half,
     and a pair's weight is the product of its rows'. The `setting` says what the model predicts.
+
+    A row's loss is the weight of its partners in discordant pairs. As with AUC, the losses are
+    scaled so that their mean is twice 1 - C.
     """
 
-    # The predictions with their sign, those rounded, their order, and their sorted copy.
-    bytes_per_prediction = 32
+    # The predictions rounded, their order, their sorted copy, and two weights of partners.
+    bytes_per_prediction = 48
     has_alternatives = False
+    largest_loss = 1.0
+    pairwise = True
 
     def __init__(self, definition: Definition, targets: Targets, output: Output) -> None:
         super().__init__(definition, targets, output)
@@ -58,32 +63,61 @@ class Concordance(WholeScorer):
             return  # On a cluster, only a scorer that has all rows is asked for scores.
         times, events = times_and_events(targets)
         distinct = np.unique(times[events])
-        slots = len(distinct) - np.searchsorted(distinct, times, "right") + events
+        # How many of the events' distinct times each row outlived, and how many it did not.
+        passed = np.searchsorted(distinct, times, "right") - events
+        left, size = len(distinct) - passed, len(distinct) + 1
         weights = to_host(targets.weights) if len(targets.weights) else np.ones(len(times))
-        through = np.bincount(slots, weights).cumsum()
-        self._pairs = float((weights[events] * through[slots[events] - 1]).sum())
-        if not self._pairs:
+        put = self.device.put
+
+        def partners(nodes: HostArray, reach: HostArray) -> tuple[Partners, HostArray]:
+            """With the weight of all of each row's partners."""
+            totals = np.bincount(nodes, weights, size).cumsum()[reach]
+            return Partners(put(nodes, np.int32), put(reach, np.int32), targets.weights), totals
+
+        self._survivors, later = partners(left + 1, left * events)
+        self._events, earlier = partners(np.where(events, passed + 1, size), passed)
+        pairs = float((weights * later).sum())
+        if not pairs:
             raise Unscorable(
                 f"metric {definition.name!r} needs a row that outlived another's event, and y has "
                 f"no such pair among its {events.sum():,} events. Pass more rows. In one column of "
                 "times, those of events are positive."
             )
-        put = self.device.put
-        self._lives = Lives(put(slots, np.int32), put(events), targets.weights)
-        self._tree_shape = self.device.lanes(sum_concordant), len(distinct) + 2
-        self.resident_bytes = 48 * targets.n_rows  # Finding the slots takes more than they do.
-        self.bytes_per_variant = 8 * self._tree_shape[0] * (self._tree_shape[1] + 1)
+        self._scale = targets.total_weight / pairs
+        self._later, self.rare = put(later), put(events)
+        self.centre = put((later + earlier) * self._scale)
+        self._tree_shape = self.device.lanes(weigh_lower_partners), size
+        self.resident_bytes = 80 * targets.n_rows  # Finding the partners takes more than they do.
+        self.bytes_per_variant = 8 * self._tree_shape[0] * size
 
     def scores(self, predictions: Array) -> Array:
-        device, xp, values = self.device, self.device.xp, self.one_score(predictions)
+        concordant = self._lower(self._survivors, *self._sorted(predictions))
+        return self.targets.mean(concordant) * self._scale
+
+    def distances(self, predictions: Array, rows: slice) -> Distances:
+        ranked = self._sorted(predictions)
+        lost = self._lower(self._events, *ranked)
+        lost -= self._lower(self._survivors, *ranked)
+        lost += self._later
+        lost *= self._scale
+        return Distances(lost[:, None], self.device.xp.zeros((1, lost.shape[1])), squared=False)
+
+    def mean_change(self, weighted_mean: float) -> float:
+        return weighted_mean / 2
+
+    def _sorted(self, predictions: Array) -> tuple[Array, Array]:
+        """Each variant's risks in ascending order, and the rows in that order."""
+        device, values = self.device, self.one_score(predictions)
         risks = values if self.definition.setting == "risk" else -values
         if risks.dtype == np.float64:
             bits = risks.view(np.int64) + (1 << (DROPPED_BITS - 1))
             bits &= -1 << DROPPED_BITS
             risks = bits.view(np.float64)
-        orders = device.put(xp.argsort(risks, axis=1))
-        risks = device.put(xp.take_along_axis(risks, orders, axis=1))
-        trees = xp.empty((device.teams(sum_concordant, len(risks)), *self._tree_shape))
-        partial = xp.empty((len(risks), self._tree_shape[0]))
-        device.run(sum_concordant, len(risks), risks, orders, self._lives, trees, partial)
-        return partial.sum(axis=1) / self._pairs
+        orders = device.put(device.xp.argsort(risks, axis=1))
+        return device.put(device.xp.take_along_axis(risks, orders, axis=1)), orders
+
+    def _lower(self, partners: Partners, risks: Array, orders: Array) -> Array:
+        device, lower = self.device, self.device.xp.empty(risks.shape)
+        trees = device.xp.empty((device.teams(weigh_lower_partners, len(risks)), *self._tree_shape))
+        device.run(weigh_lower_partners, len(risks), risks, orders, partners, trees, lower)
+        return lower

@@ -1,7 +1,7 @@
-"""The pairs of rows whose risks are in the order of their events, counted in n log n.
+"""For each row, the weight of its partners that have a lower risk, in n log n.
 
-Rows are taken in order of risk, and each adds its weight to a Fenwick tree over the times. An event
-then reads from the tree the weight of the rows that have a lower risk and outlived it.
+Rows are taken in order of risk. Each reads a sum from a Fenwick tree over the times, and then adds
+its own weight to the tree. The caller numbers the times so that a row's partners come first.
 """
 
 from typing import Any, NamedTuple
@@ -12,43 +12,34 @@ from gpu_pfi_kernels.kernel import Array, Team, kernel, portable, wide
 from gpu_pfi_kernels.ranking import skip
 
 
-class Lives(NamedTuple):
-    slots: Array
-    """int32 (rows,): how many of the events' distinct times a row did not outlive."""
+class Partners(NamedTuple):
+    """Row j is a partner of row i if `nodes[j] <= reach[i]`."""
 
-    events: Array
-    """bool (rows,): whether its time is that of an event."""
+    nodes: Array
+    reach: Array
+    """int32 (rows,). Nodes count from 1, and one beyond the tree is nobody's partner."""
 
     weights: Array
     """float64 (rows,). Empty means ones."""
 
 
 @portable
-def _weight(lives: Lives, row: Any) -> Any:
-    return lives.weights[row] if len(lives.weights) else 1.0
-
-
-@portable
-def _insert(tree: Array, lives: Lives, order: Array, start: Any, stop: Any) -> None:
+def _insert(tree: Array, partners: Partners, order: Array, start: Any, stop: Any) -> None:
     for place in range(start, stop):
         row = np.uint64(order[np.uint64(place)])
-        node, weight = wide(lives.slots[row]) + 1, _weight(lives, row)
+        node = wide(partners.nodes[row])
+        weight = partners.weights[row] if len(partners.weights) else 1.0
         while node < len(tree):
             tree[np.uint64(node)] += weight
             node += node & -node
 
 
 @portable
-def _outlived(tree: Array, lives: Lives, order: Array, start: Any, stop: Any) -> Any:
-    """The weight of the pairs of an event among these places and a later row in the tree."""
-    total = 0.0
-    for place in range(start, stop):
-        row = np.uint64(order[np.uint64(place)])
-        node, later = wide(lives.slots[row]) if lives.events[row] else wide(0), 0.0
-        while node:
-            later += tree[np.uint64(node)]
-            node &= node - 1
-        total += later * _weight(lives, row)
+def _read(tree: Array, partners: Partners, row: Any) -> Any:
+    node, total = wide(partners.reach[row]), 0.0
+    while node:
+        total += tree[np.uint64(node)]
+        node &= node - 1
     return total
 
 
@@ -60,25 +51,25 @@ def _first_place(risks: Array, lane: Any, lanes: Any) -> Any:
 
 
 @kernel(lanes=32)
-def sum_concordant(
-    team: Team, risks: Array, orders: Array, lives: Lives, trees: Array, partial: Array
+def weigh_lower_partners(
+    team: Team, risks: Array, orders: Array, partners: Partners, trees: Array, lower: Array
 ) -> None:
-    """Write the weight of the concordant pairs, with ties as halves, to `partial[variant, lane]`.
+    """Write the weights to `lower[variant, row]`. A partner of the same risk counts half.
 
     `risks` (variants, rows) is ascending, and `orders` has the row in each of its places. `trees`
-    is float64 scratch of shape (teams, lanes, slots + 1).
+    is float64 scratch of shape (teams, lanes, largest reach + 1).
     """
     ours = trees[team.number]
     tree = ours[team.lane]
     for variant in range(team.number, len(risks), team.size):
-        own, order = risks[variant], orders[variant]
+        own, order, found = risks[variant], orders[variant], lower[variant]
         start = _first_place(own, team.lane, team.lanes)
         stop = _first_place(own, team.lane + 1, team.lanes)
         # Trees add up, so each lane can start from the sum of those of all earlier stretches.
         for node in range(len(tree)):
             tree[np.uint64(node)] = 0.0
         if team.lane + 1 < team.lanes:
-            _insert(tree, lives, order, start, stop)
+            _insert(tree, partners, order, start, stop)
         team.wait()
         for node in range(team.lane, len(tree), team.lanes):
             earlier = 0.0
@@ -87,12 +78,13 @@ def sum_concordant(
                 ours[lane, np.uint64(node)] = earlier
                 earlier += added
         team.wait()
-        total = 0.0
         while start < stop:
             end = skip(own, start + 1, own[np.uint64(start)], True)
-            lower = _outlived(tree, lives, order, start, end)
-            _insert(tree, lives, order, start, end)
-            through = _outlived(tree, lives, order, start, end) if end > start + 1 else lower
-            total += 0.5 * (lower + through)
+            for place in range(start, end):
+                row = np.uint64(order[np.uint64(place)])
+                found[row] = _read(tree, partners, row)
+            _insert(tree, partners, order, start, end)
+            for place in range(start, end if end > start + 1 else start):
+                row = np.uint64(order[np.uint64(place)])
+                found[row] = 0.5 * (found[row] + _read(tree, partners, row))
             start = end
-        partial[variant, team.lane] = total

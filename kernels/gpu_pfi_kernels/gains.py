@@ -4,43 +4,41 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_pfi_kernels.kernel import Array, Team, kernel, wide
+from gpu_pfi_kernels.kernel import Array, Team, all_threads, first_thread, kernel, wide
 from gpu_pfi_kernels.ranking import skip
-
-CHUNK = 4096
-"""The rows that a team takes at a time, so that one variant can occupy many teams."""
 
 
 class Relevant(NamedTuple):
-    """The rows that have a gain."""
+    """The rows that have a gain, query after query."""
+
+    starts: Array
+    """int64 (queries + 1,): where each query's begin."""
 
     rows: Array
-    queries: Array
-    """int64: each one's position among the scores, and that of its query among the sorted."""
+    """int64: their positions among the scores."""
 
     gains: Array
 
 
 @kernel(lanes=128)
 def sum_gains(
-    team: Team, scores: Array, ranked: Array, relevant: Relevant, discounts: Array, partial: Array
+    team: Team, scores: Array, ranked: Array, relevant: Relevant, discounts: Array, sums: Array
 ) -> None:
-    """Write the sums of the gains times their discounts to `partial[variant, chunk, lane]`.
+    """Write the sums of the gains times their discounts to `sums[variant, query]`.
 
     `ranked[variant, query]` is a query's scores in ascending order, after any padding.
     `discounts[k]` is the sum of the first k places' discounts, and later places have none. Tied
     rows get the mean discount of the places that they share.
     """
-    n_variants, _, width = ranked.shape
-    n_chunks, cutoff = partial.shape[1], len(discounts) - 1
+    n_variants, n_queries, width = ranked.shape
+    cutoff = len(discounts) - 1
     last_place = np.uint64(max(width - cutoff, 0))
-    for item in range(team.number, n_variants * n_chunks, team.size):
-        variant, chunk = np.uint64(item // n_chunks), item % n_chunks
-        total, end = 0.0, min((chunk + 1) * CHUNK, len(relevant.rows))
-        for number in range(chunk * CHUNK + team.lane, end, team.lanes):
+    for item in range(first_thread(team), n_variants * n_queries, all_threads(team)):
+        variant, query = item // n_queries, item % n_queries
+        own, rivals, total = scores[variant], ranked[variant, query], 0.0
+        for number in range(relevant.starts[query], relevant.starts[query + 1]):
             at = np.uint64(number)
-            score = scores[variant, np.uint64(relevant.rows[at])]
-            rivals = ranked[variant, np.uint64(relevant.queries[at])]
+            score = own[np.uint64(relevant.rows[at])]
             if score < rivals[last_place]:
                 continue
             start = wide(last_place) if score > rivals[last_place] else wide(0)
@@ -48,4 +46,4 @@ def sum_gains(
             through = skip(rivals, below, score, True)
             shared = discounts[min(width - below, cutoff)] - discounts[min(width - through, cutoff)]
             total += relevant.gains[at] * shared / max(through - below, 1)
-        partial[variant, chunk, team.lane] = total
+        sums[variant, query] = total

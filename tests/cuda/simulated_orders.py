@@ -19,5 +19,10 @@ def test_orders(weights):
     orders.test_the_c_index_equals_a_count_of_pairs_with_ties("time", weights, "cuda")
 
 
+def test_each_row():
+    orders.test_a_rows_importance_is_its_part_in_the_discordant_pairs("cuda")
+    orders.test_a_querys_rows_share_its_change_and_its_interval_counts_queries("cuda")
+
+
 def test_several_labels():
     multilabel.test_each_model_equals_the_loop("outputs", "cuda")

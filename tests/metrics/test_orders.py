@@ -82,6 +82,51 @@ def test_the_c_index_equals_a_count_of_pairs_with_ties(direction, weights, devic
     assert result.baseline > 0.6 and result.greater_is_better
 
 
+def test_a_rows_importance_is_its_part_in_the_discordant_pairs(device):
+    options = {"sample_weight": WEIGHTS, "per_row": True, "device": device}
+    result = run(signal, SIGNED, "c_index@risk", **options)
+    pairs = reference.comparable_pairs(TIMES, EVENTS)
+
+    def losses(X):
+        discordant = pairs * (np.sign(signal(X) - signal(X)[:, None]) + 1) / 2
+        return (
+            (discordant + discordant.T) @ WEIGHTS / 2 * WEIGHTS.sum() / (WEIGHTS @ pairs @ WEIGHTS)
+        )
+
+    before, after = loop(losses)
+    np.testing.assert_allclose(result.row_importances.T, after.mean(axis=1) - before, atol=1e-12)
+
+
+def test_two_times_give_the_intervals_of_auc():
+    first = SIGNED > 3
+    model = gpu_pfi.Predictor(signal, output="logit")
+    options = {"confidence": 0.9, "sample_weight": WEIGHTS}
+    expected = run(model, first, "auc", **options)
+    found = run(signal, np.where(first, 1, -2), "c_index@risk", **options)
+    assert first.sum() < N / 2 and np.isfinite(found.interval).all()
+    np.testing.assert_allclose(found.interval, expected.interval)
+    np.testing.assert_allclose(found.ratio_interval, expected.ratio_interval)
+
+
+def test_a_querys_rows_share_its_change_and_its_interval_counts_queries(device):
+    queries = np.arange(N) % 13
+    options = {"clusters": queries, "sample_weight": WEIGHTS, "per_row": True, "device": device}
+    result = run(signal, RELEVANCE, "ndcg@2", **options)
+    weights = np.bincount(queries, WEIGHTS) / np.bincount(queries)
+    before, after = loop(
+        lambda X: [
+            reference.ndcg(RELEVANCE[own], signal(X)[own], queries[own], 2)
+            for own in queries == np.arange(13)[:, None]
+        ]
+    )
+    parts = [np.bincount(queries, WEIGHTS * each) for each in result.row_importances.T]
+    expected = (before - after.mean(axis=1)) * weights / weights.sum()
+    np.testing.assert_allclose(parts / WEIGHTS.sum(), expected, atol=1e-12)
+    result = run(signal, RELEVANCE, "ndcg@2", within=queries, confidence=0.9, **options)
+    lower, upper = result.interval.T
+    assert ((lower < result.importances_mean) & (result.importances_mean < upper)).all()
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_random_small_cases(seed):
     random = np.random.default_rng(seed)
@@ -268,11 +313,12 @@ def test_callbacks_follow_the_objective():
         (RELEVANCE, "ndcg@2.5", {}, "a whole number"),
         (RELEVANCE, "ndcg", {"clusters": np.arange(N)}, "clusters has another label in every row"),
         (RELEVANCE, "ndcg", {"n_samples": 30}, "n_samples would split"),
-        (RELEVANCE, "ndcg", {"confidence": 0.9}, "confidence needs .* Leave it out"),
-        (RELEVANCE, "ndcg", {"tolerance": 0.1}, "tolerance"),
+        (RELEVANCE, "ndcg", {"confidence": 0.9}, "Pass within= the same labels as clusters"),
+        (RELEVANCE, "ndcg", {"confidence": 0.9, "within": QUERIES // 2}, "Pass within="),
+        (RELEVANCE, "ndcg", {"tolerance": 0.1, "within": QUERIES}, "tolerance .* would split"),
         (RELEVANCE, "ndcg", {"n_repeats": "exact"}, 'n_repeats="exact" serves'),
         (SIGNED, "c_index", {}, "needs the direction.*'c_index@risk'.*'time'"),
-        (SIGNED, "c_index@risk", {"per_row": True}, "per_row needs"),
+        (SIGNED, "c_index@risk", {"n_repeats": "exact"}, r"Pass a number of repeats\.$"),
         (-TIMES, "c_index@risk", {}, "no such pair among its 0 events"),
         (np.c_[TIMES, EVENTS + 1], "c_index@risk", {}, "y must give each row's time"),
         (np.c_[TIMES, np.where(EVENTS, TIMES, np.inf)], "c_index@risk", {}, r"\(time, event\)"),

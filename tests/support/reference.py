@@ -88,11 +88,15 @@ def ndcg(y, scores, queries, k=None, weights=None):
     return np.average(values, weights=weights)
 
 
+def comparable_pairs(times, events):
+    """Whether row j outlived the event of row i, at [i, j]."""
+    return ((times > times[:, None]) | ((times == times[:, None]) & ~events)) & events[:, None]
+
+
 def c_index(times, events, risks, weights=None):
     """Harrell's, from every pair of an event and a row that outlived it."""
     weights = np.ones(len(times)) if weights is None else weights
-    outlived = (times > times[:, None]) | ((times == times[:, None]) & ~events)
-    pairs = outlived * (events * weights)[:, None] * weights
+    pairs = comparable_pairs(times, events) * weights[:, None] * weights
     return (pairs * (np.sign(risks[:, None] - risks) + 1) / 2).sum() / pairs.sum()
 
 
