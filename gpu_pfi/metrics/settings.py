@@ -6,6 +6,13 @@ from typing import Any
 
 from gpu_pfi.metrics.base import Definition, Parameter, Unsuited
 from gpu_pfi.models import Model
+from gpu_pfi.models.objective import Objective
+
+
+def _direction(objective: Objective) -> str | None:
+    """A regressor estimates the times, but a Poisson model is as often fitted to the events."""
+    return "time" if objective.predicts == "y" and objective.power != 1 else objective.predicts
+
 
 POWER = Parameter(
     "the power",
@@ -40,7 +47,7 @@ DIRECTION = Parameter(
     example="risk",
     convert=str,
     allows=lambda direction: direction in ("risk", "time"),
-    of_model=lambda objective: "time" if objective.predicts == "y" else objective.predicts,
+    of_model=_direction,
     in_name=False,
 )
 

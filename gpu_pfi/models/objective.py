@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 class Objective(NamedTuple):
     """A field is None where the model does not say."""
 
-    predicts: Literal["y", "logarithm", "relevance", "risk", "time"] | None = None
+    predicts: Literal["y", "probability", "logarithm", "relevance", "risk", "time"] | None = None
     """What its values are. Rows with a higher risk, or a lower time, meet their event sooner."""
 
     power: float | None = None

@@ -142,6 +142,15 @@ def test_the_model_tells_the_number(name, make):
             assert (result.metric, result.baseline) == (name, pytest.approx(expected))
 
 
+def test_models_of_different_powers_are_not_compared_in_their_own():
+    _, X, y = claims()
+    models = {p: linear_model.TweedieRegressor(power=p).fit(X, y) for p in (1.2, 1.8)}
+    with pytest.raises(ValueError, match=r"different units.*tweedie@1.2.*tweedie@1.8"):
+        gpu_pfi.compare_models(models, X, y, metric="tweedie")
+    found = gpu_pfi.compare_models(models, X, y, metric="tweedie@1.5")
+    assert {result.metric for result in found.values()} == {"tweedie@1.5"}
+
+
 def test_a_number_that_the_model_does_not_tell_is_asked_for():
     model, X, y = claims()
     powers = [(str(p), linear_model.TweedieRegressor(power=p)) for p in (1.2, 1.8)]

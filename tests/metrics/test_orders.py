@@ -260,6 +260,12 @@ def test_auto_is_the_c_index_for_survival_models(sign, make):
     assert (result.metric, result.engine) == ("c_index", "forest") and result.baseline > 0.6
 
 
+@pytest.mark.parametrize("objective", ["count:poisson", "reg:logistic"])
+def test_a_model_of_the_events_is_not_taken_for_one_of_times(objective):
+    with pytest.raises(ValueError, match="needs the direction"):
+        run(xgb_booster(objective, EVENTS), SIGNED, "c_index")
+
+
 def test_risks_and_times_can_be_compared():
     models = {"cox": xgb_booster("survival:cox", SIGNED), "aft": xgb_booster("survival:aft", None)}
     found = gpu_pfi.compare_models(models, X, SIGNED, n_repeats=2, seed=0)

@@ -42,7 +42,8 @@ def _of_estimator(model: Any) -> Objective:
         found = _of_sklearn(model)
     else:
         return Objective()
-    return found if scales.why_off_scale(model) else found._replace(predicts="y")
+    is_other = found.predicts == "probability" or scales.why_off_scale(model)
+    return found if is_other else found._replace(predicts="y")
 
 
 def _of_sklearn(model: Any) -> Objective:
@@ -78,8 +79,10 @@ def _of_xgboost(model: Any) -> Objective:
         asked = (model.eval_metric if wrapped else None) or names
         cutoffs = re.findall(r"ndcg@(\d+)", str(asked))
         return Objective("relevance", cutoff=int(cutoffs[-1]) if cutoffs else None)
-    if kind == "survival":
-        return Objective({"cox": "risk", "aft": "time"}.get(name))  # type: ignore[arg-type]
+    if name in ("cox", "aft"):
+        return Objective("risk" if name == "cox" else "time")
+    if kind == "binary" or name == "logistic":
+        return Objective(None if name == "logitraw" else "probability")
     if name == "tweedie":
         power = objective["tweedie_regression_param"]["tweedie_variance_power"]
         return Objective(power=_as_typed(power))
@@ -104,6 +107,8 @@ def _of_lightgbm(booster: Any) -> Objective:
     if name in ("lambdarank", "rank_xendcg"):
         cutoff = setting("eval_at")  # It lists several by default.
         return Objective("relevance", cutoff=None if cutoff is None else int(cutoff))
+    if name in ("binary", "cross_entropy"):
+        return Objective("probability")
     if name == "tweedie":
         return Objective(power=setting("tweedie_variance_power"))
     if name == "quantile":
