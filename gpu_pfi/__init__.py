@@ -6,6 +6,7 @@ the level of the logger "gpu_pfi" to DEBUG.
 
 from gpu_pfi.comparing import compare_models, compare_subgroups
 from gpu_pfi.comparing_outputs import compare_outputs
+from gpu_pfi.cross_validation import cv_importance
 from gpu_pfi.errors import FallbackWarning
 from gpu_pfi.evaluator import Evaluator
 from gpu_pfi.importance import permutation_importance, permutations, plot_permuted
@@ -27,6 +28,7 @@ __all__ = [
     "compare_outputs",
     "compare_subgroups",
     "correlated_groups",
+    "cv_importance",
     "oob_importance",
     "permutation_importance",
     "permutations",

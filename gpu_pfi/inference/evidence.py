@@ -8,8 +8,11 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.inference.row_effects import Influence
-from gpu_pfi.inference.sample_size import sample_size, too_few_rows
+from gpu_pfi.inference.sample_size import FEWEST_ROWS, sample_size, too_few_rows
 from gpu_pfi.metrics.base import RowLosses, Scorer
+
+FEWEST_IN_A_FOLD = 4
+"""These rows or clusters bear no interval alone, but may with those of other folds."""
 
 
 class Evidence(NamedTuple):
@@ -21,11 +24,14 @@ class Evidence(NamedTuple):
     error: HostArray
     skewness: HostArray
     freedom: HostArray
-    """The `Moments` of the importance. The error is NaN where the sample bears no interval."""
+    """The `Moments` of the importance. The error is NaN where the rows are too few for one."""
 
     ratio_error: HostArray
     ratio_skewness: HostArray
     ratio_freedom: HostArray
+
+    stretch: HostArray
+    """The factor on both errors for an interval's upper end. It is 1 but for pooled folds."""
 
     fall: HostArray
     rise: HostArray
@@ -61,16 +67,16 @@ def gather_evidence(
     size, run = sample_size(scorer), list(influences)
     reason = too_few_rows(scorer, size)
     found = Evidence(*np.zeros((len(Evidence._fields), len(importances))))
-    found.used[run] = 1
+    found.used[run] = found.stretch[:] = 1
     found.freedom[:] = found.ratio_freedom[:] = math.inf
     found.rows[:], found.zero_one[:] = size.rows, scorer.zero_one / size.cluster_size
     found.largest_loss[:] = math.inf if scorer.largest_loss is None else scorer.largest_loss
     # The spread among a few rows may be small by chance, and then the kurtosis does not show them.
     few = min(size.heavy_rows + 1, size.rows - 1)
     found.few[:] = max(few if scorer.zero_one else min(few, size.rare_rows - 1), 1)
-    if reason:
+    as_if_larger = size._replace(n_rows=FEWEST_ROWS, rows=FEWEST_ROWS)
+    if not run or round(size.rows) < FEWEST_IN_A_FOLD or too_few_rows(scorer, as_if_larger):
         found.error[run] = math.nan
-    if reason or not run:
         return found, reason
 
     of_differences, of_ratios, falls, rises, n_changed = zip(*influences.values(), strict=True)
@@ -92,4 +98,4 @@ def gather_evidence(
     correction = math.sqrt(n_rows / (n_rows - 1) * (1 - 1 / size.n_rows))
     found.error[:] *= correction
     found.ratio_error[:] *= correction
-    return found, None
+    return found, reason

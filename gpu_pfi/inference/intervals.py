@@ -113,6 +113,7 @@ def _bounds(
 
     def ends(error: HostArray, skewness: HostArray, freedom: HostArray) -> HostArray:
         quantiles = _quantiles(skewness, freedom, evidence.rows, evidence.few, confidence)
+        quantiles[:, 1] *= evidence.stretch
         reach = np.maximum(error[:, None] * quantiles, least)
         return np.asarray(importances[:, None] + reach * [-1, 1])
 
