@@ -1,4 +1,4 @@
-"""scikit-learn's `permutation_importance`, on this library's engines."""
+"""scikit-learn's `permutation_importance` on this library's engines, and a feature selector."""
 
 import copy
 from collections.abc import Callable, Hashable
@@ -29,6 +29,7 @@ from gpu_pfi.errors import NotFinite, describe, warn_of_fallback
 from gpu_pfi.evaluator import by_metric, evaluator_of
 from gpu_pfi.execution.setup import bind_metrics, parse_model
 from gpu_pfi.integrations.as_estimator import as_estimator
+from gpu_pfi.integrations.selector import PermutationImportance
 from gpu_pfi.metrics.base import Unsuited
 from gpu_pfi.metrics.sklearn_scorers import scorers_of_predictions
 from gpu_pfi.models import Predictor
@@ -39,7 +40,10 @@ from gpu_pfi.options import checked_options, count_cores
 from gpu_pfi.results import Result
 from gpu_pfi.shuffles.donors import GivenDonors
 
-__all__ = ["permutation_importance"]
+__all__ = ["PermutationImportance", "permutation_importance"]
+
+# A pickle names a class by its module, and only this one's name is sure to stay.
+PermutationImportance.__module__ = __name__
 
 _THEIRS = inspection.permutation_importance._skl_parameter_constraints
 # What we accept besides is hidden, so that the errors read as scikit-learn's.
