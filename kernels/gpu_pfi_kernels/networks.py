@@ -10,13 +10,26 @@ from typing import Any, NamedTuple, cast
 import numba
 import numpy as np
 
+from gpu_pfi_kernels.float_vectors import (
+    LANES,
+    add,
+    add_product,
+    load,
+    past_zero,
+    positive_bits,
+    relu,
+    repeated,
+    store,
+    zeros_like,
+)
 from gpu_pfi_kernels.kernel import Array, Function, cached_jit, portable
+from gpu_pfi_kernels.simd import trailing_zeros
 
 ROWS = 32
 """So many rows' units stay in the first-level cache while all variants use them."""
 
-FLIPS = 4
-"""How many units `second_layer` corrects in one pass over its sums."""
+SUMS = 4
+"""`second_layer` keeps so many of its layer's units in registers, or twice as many."""
 
 
 class Rows(NamedTuple):
@@ -101,99 +114,160 @@ def _relu(value: Any, zero: Any) -> Any:
     return value if value > zero else zero
 
 
+class Lines(NamedTuple):
+    """While no unit changes sign, the second layer gives `start + change * slope`.
+
+    All are contiguous. Zeros fill the first two up to a multiple of `LANES` units, and the others
+    to a width that is one of `SUMS`.
+    """
+
+    units: Array
+    """(rows, units): as `Rows.own`."""
+
+    weights: Array
+    """(features, units): the first layer's, of each feature's column."""
+
+    second: Array
+    """(units, width)."""
+
+    starts: Array
+    """(rows, width)."""
+
+    slopes: Array
+    """(rows, features, width)."""
+
+
 class Scratch(NamedTuple):
     changes: Array
-    """(variants, rows)."""
+    """(LANES, rows)."""
 
-    flags: Array
-    """uint8 (units,)."""
+    flipping: Array
+    """int64 (units,)."""
 
-    candidates: Array
-    flipped: Array
-    """uint32 (units + FLIPS,)."""
-
-    floats: Array
-    """(3, units + FLIPS)."""
-
-    sums: Array
-    """(the second layer's units,)."""
+    vectors: Array
+    """(2 + units + width, LANES)."""
 
 
 @_compiled
 def second_layer(
-    rows: Rows, column: int, weights: Array, sources: Array, second: Array, start: Array,
-    slope: Array, last: Array, scratch: Scratch, out: Array,
+    rows: Rows, runs: Array, sources: Array, lines: Lines, last: Array, bias: Array,
+    scratch: Scratch, out: Array,
 ) -> None:  # fmt: skip
-    """Fill `out[variant, row]` with the second layer's output; or, unless `last` is empty, with
-    `relu(that) @ last`. `weights` are the column's own, and `second` that layer's.
+    """Fill the tile's margins `out` with `relu(second layer) @ last[output] + bias[output]`. If
+    `last` is empty, fill `out[variant in its run, row]` with the second layer's output.
 
-    While no unit changes sign, the output is `start[row] + change * slope[row]`. Few units do, and
-    each of those adds its row of `second` times the size of its new value.
+    `runs` is int64 (runs, 4): the first variant, their count up to `LANES`, the column or -1, and
+    the feature in `lines`. Each variant has a lane. Few units change sign, and each of those adds
+    its row of `second` times the size of its new value.
     """
-    own, zero, changes = rows.own, rows.own.dtype.type(0), scratch.changes
-    flags, candidates, flipped = scratch.flags, scratch.candidates, scratch.flipped
-    offsets, rates, sizes = scratch.floats[0], scratch.floats[1], scratch.floats[2]
-    for variant in range(len(sources)):
-        _fetch(rows, column, sources[variant], 0, len(own), changes[variant])
-    for row in range(len(own)):
-        units, lowest, highest, direction = own[row], zero, zero, slope[row]
-        for variant in range(len(sources)):
-            lowest = min(lowest, changes[variant, row])
-            highest = max(highest, changes[variant, row])
-        # A unit that keeps its sign at both extremes keeps it between them.
-        for unit in range(len(units)):
-            low, high = units[unit] + weights[unit] * lowest, units[unit] + weights[unit] * highest
-            flags[unit] = (low > zero) != (high > zero)
-        n_candidates = np.uint64(0)
-        for unit in range(len(units)):  # These lists are made without a branch to mispredict.
-            candidates[n_candidates] = unit
-            n_candidates += np.uint64(flags[unit])
-        for number in range(n_candidates):
-            offset, rate = units[candidates[number]], weights[candidates[number]]
-            is_on = offset > zero
-            offsets[number], rates[number] = -offset if is_on else offset, -rate if is_on else rate
-
-        for variant in range(len(sources)):
-            change, n_flipped = changes[variant, row], np.uint64(0)
-            for number in range(n_candidates):
-                size = offsets[number] + rates[number] * change
-                flipped[n_flipped], sizes[n_flipped] = candidates[number], size
-                n_flipped += np.uint64(size > zero)
-            for more in range(FLIPS):
-                flipped[n_flipped + np.uint64(more)], sizes[n_flipped + np.uint64(more)] = 0, zero
-            _correct(
-                second, flipped, sizes, np.int64(n_flipped), start[row], direction, change, last,
-                scratch.sums, out[variant, row],
-            )  # fmt: skip
+    changes, vectors, n_rows = scratch.changes, scratch.vectors, len(lines.units)
+    n_units, width = lines.second.shape
+    hidden = vectors[2 + n_units :]
+    for number in range(len(runs)):
+        first, count, feature = runs[number, 0], runs[number, 1], runs[number, 3]
+        for lane in range(count):
+            _fetch(rows, runs[number, 2], sources[first + lane], 0, n_rows, changes[lane])
+        for lane in range(LANES):
+            vectors[0, lane] = 0
+        for row in range(n_rows):
+            lowest = highest = changes[0, row]
+            for lane in range(count):
+                vectors[0, lane] = change = changes[lane, row]
+                lowest, highest = min(lowest, change), max(highest, change)
+            vectors[1, 0], vectors[1, 1] = lowest, highest
+            n_flipping = _find_flips(lines.units[row], lines.weights[feature], width, scratch)
+            line = lines.starts[row], lines.slopes[row, feature]
+            _add_flips(lines.second, *line, n_flipping, scratch, hidden)
+            for output in range(len(last)):
+                store(vectors, LANES, _last_sum(hidden, last[output], repeated(bias, output)))
+                for lane in range(count):
+                    out[first + lane, output, rows.place + row] = vectors[1, lane]
+            for lane in range(0 if len(last) else count):
+                for unit in range(out.shape[2]):
+                    out[lane, row, unit] = hidden[unit, lane]
 
 
 @portable
-def _correct(
-    second: Array, flipped: Array, sizes: Array, n_flipped: Any, start: Array, direction: Array,
-    change: Any, last: Array, sums: Array, out: Array,
-) -> None:  # fmt: skip
-    zero, at, so_far = sums.dtype.type(0), 0, start
-    while True:
-        a, b = second[flipped[at]], second[flipped[at + 1]]
-        c, d = second[flipped[at + 2]], second[flipped[at + 3]]
-        sa, sb, sc, sd = sizes[at], sizes[at + 1], sizes[at + 2], sizes[at + 3]
-        at += FLIPS
-        if at >= n_flipped:
-            break
-        if at == FLIPS:
-            for k in range(len(sums)):
-                sums[k] = start[k] + sa * a[k] + sb * b[k] + sc * c[k] + sd * d[k]
-        else:
-            for k in range(len(sums)):
-                sums[k] += sa * a[k] + sb * b[k] + sc * c[k] + sd * d[k]
-        so_far = sums
-    if len(last):
-        total = zero
-        for k in range(len(sums)):
-            value = so_far[k] + sa * a[k] + sb * b[k] + sc * c[k] + sd * d[k]
-            total += last[k] * _relu(value + change * direction[k], zero)
-        out[0] = total
-    else:
-        for k in range(len(sums)):
-            value = so_far[k] + sa * a[k] + sb * b[k] + sc * c[k] + sd * d[k]
-            out[k] = value + change * direction[k]
+def _find_flips(units: Array, weights: Array, width: int, scratch: Scratch) -> int:
+    """List the units that change sign in any lane, each with its sizes. Returns their count."""
+    vectors, flipping, count = scratch.vectors, scratch.flipping, 0
+    changes = load(vectors, 0)
+    lowest, highest = repeated(vectors, LANES), repeated(vectors, LANES + 1)
+    for start in range(0, len(units), 64):
+        # A unit that keeps its sign at both extremes keeps it between them.
+        bits = 0
+        for at in range(start, min(start + 64, len(units)), LANES):
+            own, rates = load(units, at), load(weights, at)
+            signs = positive_bits(own)
+            low = signs ^ positive_bits(add_product(own, rates, lowest))
+            high = signs ^ positive_bits(add_product(own, rates, highest))
+            bits |= (low | high) << (at - start)
+        while bits:
+            unit = start + trailing_zeros(bits)
+            bits &= np.int64(np.uint64(bits) - np.uint64(1))
+            old = repeated(units, unit)
+            new = add_product(old, repeated(weights, unit), changes)
+            store(vectors, (2 + count) * LANES, past_zero(old, new))
+            flipping[np.uint64(count)] = unit * width
+            count += 1
+    return count
+
+
+@portable
+def _add_flips(
+    second: Array, start: Array, slope: Array, count: int, scratch: Scratch, hidden: Array
+) -> None:
+    vectors, changes = scratch.vectors, load(scratch.vectors, 0)
+    for k in range(0, len(start) - SUMS, 2 * SUMS):
+        a, b, c, d = _on_line(start, slope, k, changes)
+        e, f, g, h = _on_line(start, slope, k + 4, changes)
+        for number in range(count):
+            sizes, at = load(vectors, (2 + number) * LANES), scratch.flipping[np.uint64(number)] + k
+            a, b, c, d = _add_four(a, b, c, d, second, at, sizes)
+            e, f, g, h = _add_four(e, f, g, h, second, at + 4, sizes)
+        _store_four(hidden, k, a, b, c, d)
+        _store_four(hidden, k + 4, e, f, g, h)
+    if len(start) % (2 * SUMS):
+        k = len(start) - SUMS
+        a, b, c, d = _on_line(start, slope, k, changes)
+        for number in range(count):
+            sizes, at = load(vectors, (2 + number) * LANES), scratch.flipping[np.uint64(number)] + k
+            a, b, c, d = _add_four(a, b, c, d, second, at, sizes)
+        _store_four(hidden, k, a, b, c, d)
+
+
+@portable
+def _on_line(start: Array, slope: Array, k: int, changes: Any) -> Any:
+    a, b = repeated(start, k), repeated(start, k + 1)
+    return _add_four(a, b, repeated(start, k + 2), repeated(start, k + 3), slope, k, changes)
+
+
+@portable
+def _add_four(a: Any, b: Any, c: Any, d: Any, factors: Array, at: int, vector: Any) -> Any:
+    return (
+        add_product(a, repeated(factors, at), vector),
+        add_product(b, repeated(factors, at + 1), vector),
+        add_product(c, repeated(factors, at + 2), vector),
+        add_product(d, repeated(factors, at + 3), vector),
+    )
+
+
+@portable
+def _store_four(hidden: Array, k: int, a: Any, b: Any, c: Any, d: Any) -> None:
+    store(hidden, k * LANES, a)
+    store(hidden, (k + 1) * LANES, b)
+    store(hidden, (k + 2) * LANES, c)
+    store(hidden, (k + 3) * LANES, d)
+
+
+@portable
+def _last_sum(hidden: Array, last: Array, bias: Any) -> Any:
+    """Four sums go side by side, since each addition would wait for the one before."""
+    a, b = bias, zeros_like(bias)
+    c = d = b
+    for k in range(0, len(last), SUMS):
+        a = add_product(a, repeated(last, k), relu(load(hidden, k * LANES)))
+        b = add_product(b, repeated(last, k + 1), relu(load(hidden, (k + 1) * LANES)))
+        c = add_product(c, repeated(last, k + 2), relu(load(hidden, (k + 2) * LANES)))
+        d = add_product(d, repeated(last, k + 3), relu(load(hidden, (k + 3) * LANES)))
+    return add(add(a, b), add(c, d))

@@ -14,11 +14,12 @@ from gpu_pfi.engines.base import Job, Tile, spread
 from gpu_pfi.engines.covering import Examples
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.margins import Fill, MarginEngine
-from gpu_pfi.engines.networks.shifts import REPEATS_AT_ONCE, Arrays, Way, fused_way
+from gpu_pfi.engines.networks.shifts import Arrays, Way, fused_way
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models.perceptrons import PASS, Chain, Perceptron
 from gpu_pfi.models.pipelines import Split
 from gpu_pfi.shuffles.donors import BASELINE, Donors, Variants
+from gpu_pfi_kernels.float_vectors import LANES
 from gpu_pfi_kernels.networks import Rows
 
 BLOCK_ROWS = {"cpu": 256, "gpu": 1 << 16}
@@ -108,7 +109,7 @@ class NetworkEngine(MarginEngine):
         batch = min(self._batch(), job.budget.fitting(4 * job.n_jobs * self._prediction_bytes))
         self._arrays = Arrays(self._first[0], self.columns, later, self.device, batch)
         options = job.data.options
-        self._n_repeats = REPEATS_AT_ONCE if options.exact else int(options.n_repeats)
+        self._n_repeats = LANES if options.exact else int(options.n_repeats)
         self._fused = None
         if not self._gpu and (self._widths == 1).any():
             self._fused = fused_way(self._first[0], self.columns, later, self._n_repeats)
@@ -190,6 +191,7 @@ class NetworkEngine(MarginEngine):
             + self._prediction_bytes
         )
         own = at_once * self._prediction_bytes + weights + block
+        own += 8 * (self._fused.held if self._fused else 0)
         return super().tile_bytes(tile, donors) + int(own)
 
     def halve(self, batch: int) -> None:

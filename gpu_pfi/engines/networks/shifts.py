@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from gpu_pfi.backend.devices import Device, Workspace
 from gpu_pfi.backend.threads import blocks
 from gpu_pfi.models.perceptrons import PASS, Chain, Later, relu
 from gpu_pfi.shuffles.donors import BASELINE, Variants
-from gpu_pfi_kernels.networks import FLIPS, ROWS, Rows, Scratch, last_layer, second_layer
+from gpu_pfi_kernels.float_vectors import LANES
+from gpu_pfi_kernels.networks import ROWS, SUMS, Lines, Rows, Scratch, last_layer, second_layer
 
 Shift: TypeAlias = Callable[[Rows, Array, Workspace], None]
 """Writes some variants' margins for a block of a tile's rows, into the tile's margins."""
@@ -23,7 +25,8 @@ MOST_FUSED_OUTPUTS = 8
 FEWEST_REPEATS = 3
 """For `second_layer`. A feature's slopes cost as much as one repeat's whole layer."""
 
-REPEATS_AT_ONCE = 16
+SLOPES_AT_ONCE = 512
+"""For a row. Narrow layers put several features into one matrix product."""
 
 
 class Way(ABC):
@@ -102,8 +105,8 @@ class Arrays(Way):
 class Fused(Way):
     """A kernel for features of one column."""
 
-    width = 0
-    """The values that it holds for each row of a block."""
+    width = held = 0
+    """The values that it holds for each row of a block, and however few the rows."""
 
     @abstractmethod
     def work(self, n_repeats: int) -> float:
@@ -144,57 +147,82 @@ class SecondLayer(Fused):
 
     def __init__(self, weights: Array, columns: Sequence[HostArray], chain: Chain) -> None:
         super().__init__(weights, columns)
-        self._second, *rest = chain.layers
-        self._rest = Chain(tuple(rest))
-        is_fused = len(rest) == 1 and rest[0].activation is relu and len(rest[0].bias) == 1
-        self._last = rest[0].weights.ravel() if is_fused else np.empty(0, weights.dtype)
-        each = 2 if is_fused else 1 + len(self._second.bias) + self._rest.width
-        self.width = 2 * sum(self._second.weights.shape) + REPEATS_AT_ONCE * each
+        (_, second, bias), *rest = chain.layers
+        self._rest, self._shape = Chain(tuple(rest)), second.shape
+        self._second, self._bias = _padded(second, SUMS), _padded(bias, SUMS)
+        is_last = len(rest) == 1 and rest[0].activation is relu
+        self._is_fused = is_last and len(rest[0].bias) <= MOST_FUSED_OUTPUTS
+        self._last = np.empty((0, 0), second.dtype), np.empty(0, second.dtype)
+        if self._is_fused:
+            self._last = _padded(rest[0].weights.T, SUMS), rest[0].bias
+        n_units, width = self._second.shape
+        self._at_once = max(SLOPES_AT_ONCE // width, 1)
+        each = 1 if self._is_fused else 1 + width + self._rest.width
+        self.width = 2 * n_units + width * (1 + self._at_once) + LANES * (1 + each)
+        self.held = n_units * self._at_once * (width + 2) + LANES * (3 + n_units + width)
 
     def work(self, n_repeats: int) -> float:
-        n_units, width = self._second.weights.shape
-        # A unit changes sign in about 0.4 / sqrt(columns) of the variants, at a third of the speed.
-        flips = 3 * (0.4 * n_units / len(self.weights) ** 0.5 + FLIPS)
-        rest = 0 if len(self._last) else self._rest.work
-        return float(n_units * (width + 2 * PASS) / n_repeats + flips * (width + 2 * PASS) + rest)
+        (n_units, width), lanes = self._shape, min(n_repeats, LANES)
+        # A unit changes sign in about 0.4 / sqrt(columns) of the variants, and thrice that in any.
+        flips = min(1.2 / len(self.weights) ** 0.5, 1) * n_units + 2 + len(self._last[0])
+        shared = (n_units + LANES * flips) * (width + PASS)
+        return float(shared / lanes + (0 if self._is_fused else self._rest.work + PASS * width))
 
     def prepare(self, variants: Variants, sources: HostArray, runs: list[slice]) -> Shift:
-        _, second, bias = self._second
-        (n_units, width), dtype = second.shape, second.dtype
-        columns = [self._column(variants.feature[run.start]) for run in runs]
+        batches = []
+        for part in blocks(len(runs), self._at_once):
+            columns = [self._column(variants.feature[run.start]) for run in runs[part]]
+            table = [
+                (at.start, at.stop - at.start, columns[number], number)
+                for number, run in enumerate(runs[part])
+                for at in blocks(run.stop, LANES, run.start)
+            ]
+            batches.append((np.array(columns), np.array(table, np.int64)))
+        return partial(self._shift, batches, sources)
 
-        def shift(rows: Rows, margins: Array, workspace: Workspace) -> None:
-            n_rows = len(rows.own)
-            is_on = workspace.array("is on", rows.own.shape, dtype)
-            rates = workspace.array("rates", rows.own.shape, dtype)
-            start, slope = workspace.array("lines", (2, n_rows, width), dtype)
-            shape = REPEATS_AT_ONCE, n_rows, 1 if len(self._last) else width
-            out = workspace.array("second layer", shape, dtype)
-            scratch = _scratch(n_rows, n_units, width, dtype)
-            np.greater(rows.own, 0, out=is_on)
-            np.matmul(np.maximum(rows.own, 0, out=rates), second, out=start)
-            start += bias
-            for run, column in zip(runs, columns, strict=True):
-                weights = self.weights[column]
-                np.matmul(np.multiply(is_on, weights, out=rates), second, out=slope)
-                for at in blocks(run.stop, REPEATS_AT_ONCE, run.start):
-                    made = out[: at.stop - at.start]
-                    lines = second, start, slope, self._last
-                    second_layer(rows, column, weights, sources[at], *lines, scratch, made)
-                    if len(self._last):
-                        made += self._rest.layers[0].bias
-                    else:
-                        made = self._rest(made.reshape(-1, width)).reshape(len(made), n_rows, -1)
-                    margins[at, :, rows.place : rows.place + n_rows] = made.swapaxes(1, 2)
+    def _shift(
+        self,
+        batches: list[tuple[HostArray, HostArray]],
+        sources: HostArray,
+        rows: Rows,
+        margins: Array,
+        workspace: Workspace,
+    ) -> None:
+        second, n_rows, (n_units, width) = self._second, len(rows.own), self._second.shape
+        array, filled = partial(workspace.array, dtype=second.dtype), n_units + -n_units % LANES
+        units, is_on = array("filled units", (n_rows, filled)), array("is on", rows.own.shape)
+        units[:, :n_units], units[:, n_units:] = rows.own, 0
+        starts = array("starts", (n_rows, width))
+        np.matmul(np.maximum(rows.own, 0, out=is_on), second, out=starts)
+        starts += self._bias
+        np.greater(rows.own, 0, out=is_on)
+        vectors = array("vectors", (2 + n_units + width, LANES))
+        scratch = Scratch(array("changes", (LANES, n_rows)), np.empty(n_units, np.int64), vectors)
+        weights = np.zeros((self._at_once, filled), second.dtype)
+        for columns, table in batches:
+            weights[: len(columns), :n_units] = chosen = self.weights[columns]
+            rates = array("rates", (n_units, len(columns), width))
+            np.multiply(chosen.T[:, :, None], second[:, None], out=rates)
+            slopes = array("slopes", (n_rows, len(columns), width))
+            np.matmul(is_on, rates.reshape(n_units, -1), out=slopes.reshape(n_rows, -1))
+            given = sources, Lines(units, weights, second, starts, slopes), *self._last, scratch
+            if self._is_fused:
+                second_layer(rows, table, *given, margins)
+                continue
+            for number, (first, count, _, _) in enumerate(table.tolist()):
+                made = array("second layer", (count, n_rows, self._shape[1]))
+                second_layer(rows, table[number : number + 1], *given, made)
+                made = self._rest(made.reshape(count * n_rows, -1)).reshape(count, n_rows, -1)
+                among = slice(rows.place, rows.place + n_rows)
+                margins[first : first + count, :, among] = made.swapaxes(1, 2)
 
-        return shift
 
-
-def _scratch(n_rows: int, n_units: int, width: int, dtype: Any) -> Scratch:
-    candidates, flipped = np.empty((2, n_units + FLIPS), np.uint32)
-    changes, floats = np.empty((REPEATS_AT_ONCE, n_rows), dtype), np.empty((3, len(flipped)), dtype)
-    flags = np.empty(n_units, np.uint8)
-    return Scratch(changes, flags, candidates, flipped, floats, np.empty(width, dtype))
+def _padded(values: HostArray, multiple: int) -> HostArray:
+    """With zeros along the last axis, up to a multiple."""
+    *others, size = values.shape
+    padded = np.zeros((*others, size + -size % multiple), values.dtype)
+    padded[..., :size] = values
+    return padded
 
 
 def fused_way(

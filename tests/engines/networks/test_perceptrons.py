@@ -78,6 +78,14 @@ def test_random_networks_and_groups_equal_the_loop(seed, device):
     reference.assert_matches(result, squared_errors(model, X, y, groups, n_repeats), 1e-9)
 
 
+@pytest.mark.parametrize("n_repeats", [10, 17])
+def test_layers_wider_than_a_word_of_signs_and_a_batch_of_slopes(n_repeats):
+    model, X, y = regression((150, 131), n_rows=40)
+    with taking("sign changes"):
+        result = run(model, X, y, "cpu", engine="network", n_repeats=n_repeats)
+    reference.assert_matches(result, squared_errors(model, X, y, None, n_repeats), 1e-9)
+
+
 @pytest.mark.parametrize("metric", ["logloss", "auc", "accuracy"])
 @pytest.mark.parametrize("n_classes", [2, 3])
 @pytest.mark.parametrize("widths", [(24,), (24, 19)])
