@@ -11,7 +11,7 @@ from gpu_pfi.models.graphs.chains import as_line, dense_layer
 from gpu_pfi.models.graphs.operators import Call, Slot
 from gpu_pfi.models.graphs.recording import Graph, Step
 
-_MATRIX_PRODUCTS = {"addmm", "mm"}
+MATRIX_PRODUCTS = {"addmm", "mm"}
 _IN_PLACE = {"add", "elu", "gelu", "leaky_relu", "mul", "relu", "sigmoid", "silu", "tanh"}
 
 
@@ -30,7 +30,7 @@ def fused(graph: Graph, steps: Sequence[Step]) -> list[Step]:
     for at, (call, results) in enumerate(made):
         if writing := _in_place(graph, call, results[0], spare):
             made[at] = Step(writing, results)
-        if (writing or call.name in _MATRIX_PRODUCTS) and readers[results[0]] == 1:
+        if (writing or call.name in MATRIX_PRODUCTS) and readers[results[0]] == 1:
             spare.add(results[0])
     return made
 
@@ -46,10 +46,10 @@ def _as_one_product(graph: Graph, first: Step, second: Step) -> Step | None:
     def line(call: Call, at: int) -> tuple[HostArray, HostArray] | None:
         return as_line(call, tensors[at]) if tensors[at].shape == tensors[at + 1].shape else None
 
-    if first.call.name in _MATRIX_PRODUCTS and (after := line(second.call, 1)):
+    if first.call.name in MATRIX_PRODUCTS and (after := line(second.call, 1)):
         _, weights, bias = dense_layer(first.call)
         weights, bias = weights * after[0], bias * after[0] + after[1]
-    elif second.call.name in _MATRIX_PRODUCTS and (before := line(first.call, 0)):
+    elif second.call.name in MATRIX_PRODUCTS and (before := line(first.call, 0)):
         _, weights, bias = dense_layer(second.call)
         weights, bias = before[0][:, None] * weights, bias + before[1] @ weights
     else:

@@ -14,7 +14,7 @@ from gpu_pfi.errors import Unsupported, describe, is_out_of_memory
 from gpu_pfi.models import links
 from gpu_pfi.models.adapters.networks import Network, network_of
 from gpu_pfi.models.forms import Head
-from gpu_pfi.models.graphs.chains import as_chain, dense_layer
+from gpu_pfi.models.graphs.chains import as_chain
 from gpu_pfi.models.graphs.operators import MIXED, PRODUCTS, is_tensor
 from gpu_pfi.models.graphs.recording import Graph, parts_given, record
 from gpu_pfi.models.graphs.replay import Replay, ReplayedLayers
@@ -135,8 +135,8 @@ def _form(graph: Graph, at: int) -> Perceptron:
         (first, *layers), link = chain
         later = Chain(tuple(layers))
     else:
-        first, layers, link = dense_layer(steps[0].call), [], links.identity
-        later = ReplayedLayers(graph, steps[1:], steps[0].results)
+        later = ReplayedLayers(graph, steps)
+        first, layers, link = later.first, [], links.identity
     if not all(np.isfinite(each).all() for layer in (first, *layers) for each in layer[1:]):
         raise Unsupported("the module holds values that are not finite")
     head = Head(np.float32 if output.itemsize == 4 else np.float64, link)

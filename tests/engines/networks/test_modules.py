@@ -94,6 +94,12 @@ def blocks(m, x):
     return m.last(units * F.silu(m.after(m.second(units))))
 
 
+def normalised_first(m, x):
+    units = m.first(x)
+    units = m.second(m.after(units)).relu_().mul_(2) + units.view(-1, 4, 4).exp().flatten(1)
+    return m.last(units)
+
+
 def read_twice(m, x):
     units = m.second(m.first(x).tanh())
     seen = units[:, :1]
@@ -128,6 +134,8 @@ SERVED = {
     "by hand": (lambda m, x: (x @ m.first.weight.T).relu() @ m.last.weight[0], "last layer"),
     "writing": (writing, "last layer"),
     "residual": (residual, "layers"),
+    "normalised first": (normalised_first, "layers"),
+    "normalised units": (lambda m, x: m.last(m.after(m.first(x)).tanh()), "layers"),
     "blocks": (blocks, "layers"),
     "read twice": (read_twice, "layers"),
     "prelu": (lambda m, x: m.last(m.prelu(m.first(x.clamp(-1, 1)))).exp(), "layers"),
@@ -214,8 +222,8 @@ def test_a_hook_is_not_lost(where):
 def test_scalings_join_their_products_and_spare_results_are_overwritten():
     with calls_of(Replay, "__init__") as calls:
         run(Net(blocks), *rows(), "cpu", engine="network")
-    names = [str(step.call.operator).split(".")[1] for step in calls[1][2]]
-    assert names == ["relu", "addmm", "relu_", "add_", "addmm", "silu_", "mul_", "addmm"]
+    names = [str(step.call.operator).split(".")[1] for step in calls[-1][2]]
+    assert names == ["relu_", "addmm", "relu_", "add_", "addmm", "silu_", "mul_", "addmm"]
 
 
 @pytest.mark.parametrize("size", [2, 16, 128])
