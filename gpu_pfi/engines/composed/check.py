@@ -47,8 +47,9 @@ def check_composition(
         givers = random.permutation(n_rows)
     n_rows = min(n_rows, job.batch_size or n_rows)
     donors, rows = GivenDonors(givers[None, :n_rows], job.device), slice(0, n_rows)
-    # Known code is spared the baseline's call, as shuffles leave many predictions as they are.
-    variants, asked = donors.variants(features), np.append(not known, asked)
+    # Known parts are spared the baseline's call, as shuffles leave many predictions as they are.
+    spared = len(features) and all(member.model.rowwise for member in members)
+    variants, asked = donors.variants(features), np.append(not spared, asked)
 
     def predictions(of: Engine, every: bool = False) -> Predictions:
         """A fast engine runs every feature, which prepares the program that the run will use."""

@@ -13,7 +13,7 @@ from gpu_pfi.backend.threads import ONE_BLAS_THREAD, blocks, one_openmp_thread
 from gpu_pfi.data import Swap
 from gpu_pfi.data.dense import joint_codes
 from gpu_pfi.engines.base import Engine, Job, Predict, Predictions, Tile, distinct_codes
-from gpu_pfi.engines.composed import ties
+from gpu_pfi.engines.composed import sharing, ties
 from gpu_pfi.engines.composed.parts import Combined, Composition
 from gpu_pfi.engines.stacked.engine import StackedEngine, not_finite
 from gpu_pfi.models import Model
@@ -126,7 +126,13 @@ class ComposedEngine(Engine):
         combined = min(self._variants_at_once(tile.rows), tile.variants) * tile.rows * each
         asks = "label" in job.outputs or self._composition.calls
         asked = 3 * ties.rows_in_a_call(job) * job.table.row_bytes * asks
-        return made + combined + asked + sum(part.tile_bytes(tile, donors) for part in parts)
+        own = (
+            sharing.shared_bytes(part, tile, donors)
+            if self.whole_rows
+            else part.tile_bytes(tile, donors)
+            for part in parts
+        )
+        return made + combined + asked + sum(own)
 
     def _variants_at_once(self, n_rows: int) -> int:
         return max(self._at_once // n_rows, 1) if self._composition.known else 1
@@ -177,7 +183,10 @@ class ComposedEngine(Engine):
         predictors, places = [], []
         for part in self._parts:
             own, own_sources, place = _variants_of(part, variants, sources)
-            predictors.append(part.predictor(own, own_sources, exact))
+            each = part.predictor(own, own_sources, exact)
+            if self.whole_rows:
+                each = partial(sharing.shared, part, each, len(own))
+            predictors.append(each)
             places.append(None if place is None else self.device.put(place))
 
         def predict(rows: slice, donors: Array) -> Predictions:

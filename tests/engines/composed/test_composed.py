@@ -13,8 +13,9 @@ from sklearn.linear_model import Ridge
 import gpu_pfi
 from gpu_pfi.backend import device_choice
 from gpu_pfi.backend.devices import Device
-from gpu_pfi.engines.composed import parts
+from gpu_pfi.engines.composed import parts, sharing
 from gpu_pfi.engines.composed.engine import ComposedEngine
+from gpu_pfi.engines.forest.engine import ForestEngine
 from gpu_pfi.integrations.sklearn import permutation_importance as drop_in
 from tests.engines.composed.test_wrappers import log_target, pair, scaled
 from tests.support import reference
@@ -42,6 +43,18 @@ def test_an_unknown_part_gets_whole_shuffles_and_slows_only_itself(device, n_row
     result = assert_equals_loop(model, X[:n_rows], Y[:n_rows], ["mse"], "forest+stacked", device)
     assert result.engine_reason.startswith("in its part 'mine', Positional is not")
     assert set(model.estimators_[1].sizes_) == {n_rows}
+
+
+@pytest.mark.parametrize("n_repeats", [3, "exact"])
+def test_a_fast_part_keeps_its_threads_beside_an_unknown_one(n_repeats, monkeypatch):
+    model, options = vote(Positional()), {"n_repeats": n_repeats, "device": "cpu"}
+    monkeypatch.setattr(ForestEngine, "threads", lambda self, n_predictions: 2)
+    monkeypatch.setattr(ForestEngine, "good_rows", 16)
+    with calls_of(sharing, "do_all") as calls:
+        found = run(model, X[:40], Y[:40], **options)
+    assert calls
+    expected = run(model, X[:40], Y[:40], engine="stacked", **options)
+    np.testing.assert_allclose(found.scores, expected.scores, rtol=1e-9)
 
 
 def test_the_reason_names_a_nested_part():
