@@ -29,7 +29,8 @@ class SampleSize(NamedTuple):
 
     rare_rows: float
     """The effective number in the positive class or in the rest, whichever is smaller. With no
-    positive class it is that of all classes but the commonest, and with no classes it is `rows`."""
+    positive class it is that of all classes but the commonest, and with no classes it is `rows`,
+    or that of the events under a C-index."""
 
     cluster_size: float = 1.0
     """How many effective rows there are for each effective cluster."""
@@ -54,6 +55,8 @@ def sample_size(scorer: Scorer) -> SampleSize:
         rare_rows = _effective(by_unit(weights * (truth != chosen)))
         if scorer.positive is not None:
             rare_rows = min(rare_rows, _effective(by_unit(weights * (truth == chosen))))
+    elif isinstance(scorer, RowLosses) and scorer.rare is not None:
+        rare_rows = _effective(by_unit(weights * scorer.rare))
     cluster_size = 1.0 if clusters is None else _effective(weights) / rows
     return SampleSize(len(units), rows, _effective(units * units), rare_rows, cluster_size)
 
@@ -76,6 +79,8 @@ def too_few_rows(losses: RowLosses, size: SampleSize) -> str | None:
             f"{cause} the {unit}s count as {size.rows:.2g} of equal weight, and an "
             f"interval needs {FEWEST_ROWS}. Pass more {unit}s of great weight."
         )
+    if losses.rare is not None and round(size.rare_rows) < 2:
+        return f"The events count as one {unit}, and an interval needs two or more. Pass more."
     if losses.pairwise and round(size.rare_rows) < 2:
         return (
             f"The rarer class counts as one {unit}, and an interval for AUC needs two or more. "
