@@ -339,6 +339,8 @@ def test_threads_share_a_client(client, data):
         ({"conditional": True}, "conditional needs all rows.*one machine"),
         ({"per_row": True}, "per_row needs all rows.*one machine"),
         ({"confidence": 0.9}, "confidence needs all rows.*one machine"),
+        ({"within": np.arange(N_ROWS) % 3}, "does not serve within.*one machine"),
+        ({"clusters": np.arange(N_ROWS) % 30}, "does not serve clusters.*one machine"),
         ({"metric": lambda model, X, y: 0.0}, "calls the model itself.*Metric"),
         ({"model": lambda X: X[:, 0] - X[:, 0].mean()}, "depends on the rows that come with it"),
         ({"model": lambda X: X["absent"]}, "only integers"),
