@@ -83,11 +83,11 @@ def _close_pairs(scores: HostArray) -> tuple[HostArray, HostArray, HostArray]:
 
 def _keys(table: Table, groups: list[HostArray], givers: HostArray) -> HostArray:
     """(variants, rows): equal for equal rows, which the engines keep tied."""
-    columns = np.arange(len(table.names))[:, None]
-    own = hashes(
-        np.array([to_host(table.codes(each, slice(0, len(givers)))) for each in columns]).T
-    )
-    parts = np.array([own[group].sum(axis=0) for group in groups])
+    moved = np.unique(np.concatenate(groups))
+    others = np.setdiff1d(np.arange(len(table.names)), moved)
+    sets = [columns for columns in (*moved[:, None], others) if len(columns)]
+    own = hashes(np.array([to_host(table.codes(each, slice(0, len(givers)))) for each in sets]).T)
+    parts = np.array([own[moved.searchsorted(group)].sum(axis=0) for group in groups])
     return np.asarray(own.sum(axis=0) - parts + parts[:, givers])
 
 
