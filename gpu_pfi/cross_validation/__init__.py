@@ -66,8 +66,9 @@ def cv_importance(
     cv
         A scikit-learn splitter, or a list of (train, test) positions. Test rows may overlap, and
         need not cover X. A number gives scikit-learn's own folds: in order, and stratified for a
-        classifier. With `clusters` it gives group folds, a splitter gets the clusters as its
-        `groups`, and a cluster on both sides of a split is refused.
+        classifier. It is refused where y or a feature follows the order of the rows. With
+        `clusters` it gives group folds, a splitter gets the clusters as its `groups`, and a
+        cluster on both sides of a split is refused.
     **options
         Those of `permutation_importance`. Unless given, `confidence` is 0.95 wherever the metrics
         and options bear an interval. `n_samples` and `tolerance` are for each fold's test rows.

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.cross_validation.fitting import Fitter
+from gpu_pfi.cross_validation.ordering import check_unordered
 from gpu_pfi.data import as_vector
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.options import is_whole, require
@@ -40,6 +41,8 @@ def checked_splits(cv: Any, data: Dataset, fitter: Fitter) -> list[Split]:
         )
     for fold, split in enumerate(splits):
         _check_held_out(fold, *split, data)
+    if is_whole(cv) and not fitter.fitted and data.row_data.clusters is None:
+        check_unordered([test for _, test in splits], data, not fitter.is_classifier)
     return splits
 
 

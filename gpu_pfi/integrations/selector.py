@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self, cast
 import numpy as np
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_regressor
 from sklearn.feature_selection import SelectorMixin
+from sklearn.model_selection import check_cv
 from sklearn.utils import check_array, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -14,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.cross_validation import cv_importance
 from gpu_pfi.cross_validation.fitting import Fitter
+from gpu_pfi.cross_validation.ordering import OrderedRows
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.errors import nearest_names
 from gpu_pfi.evaluator import prepare
@@ -47,7 +49,8 @@ class PermutationImportance(Pickled, SelectorMixin, MetaEstimatorMixin, BaseEsti
     Parameters
     ----------
     estimator, cv
-        As in `cv_importance`, but for a list of fitted models.
+        As in `cv_importance`, but for a list of fitted models. Where y or a feature follows the
+        order of the rows, a number gives random folds; for rows in time, pass their splitter.
     fdr
         The false discovery rate of `get_support` and `transform`. Changing it needs no new fit.
     **options
@@ -119,8 +122,14 @@ class PermutationImportance(Pickled, SelectorMixin, MetaEstimatorMixin, BaseEsti
         groups = _checked_groups(data)
         if is_regressor(self.estimator) and data.row_data.y.shape[1] > 1:
             options.setdefault("metric", "mse")  # The mean of several RMSEs has no interval.
-        self.estimator_ = Fitter(self.estimator, data, X, y).fit(np.arange(data.n_rows))
-        self.result_ = cv_importance(self.estimator, X, y, self.cv, **options)
+        fitter = Fitter(self.estimator, data, X, y)
+        self.estimator_ = fitter.fit(np.arange(data.n_rows))
+        try:
+            self.result_ = cv_importance(self.estimator, X, y, self.cv, **options)
+        except OrderedRows:  # scikit-learn requires its estimators to accept sorted rows.
+            kind = type(check_cv(self.cv, fitter.y, classifier=fitter.is_classifier))
+            shuffled = kind(self.cv, shuffle=True, random_state=options["seed"] % 2**32)
+            self.result_ = cv_importance(self.estimator, X, y, shuffled, **options)
         self._groups = dict(zip(data.names, groups, strict=True))
         self.feature_importances_ = np.zeros(len(data.table.names))
         for group, importance in zip(groups, self.result_.importances_mean, strict=True):

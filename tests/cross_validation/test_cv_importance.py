@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import clone
 from sklearn import model_selection as ms
-from sklearn.compose import TransformedTargetRegressor
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -186,6 +186,17 @@ def test_weights_follow_scikit_learns_routing():
         model = make_pipeline(Ridge().set_fit_request(sample_weight=True))
         found = cv_importance(model, X, Y, 2, sample_weight=WEIGHTS, **RUN)
     assert_allclose(found.scores, plain.scores)
+
+
+@pytest.mark.parametrize("by", ["y", "column 'a'", "column 'site'"])
+def test_a_number_of_folds_is_refused_for_sorted_rows_and_the_advice_works(by):
+    frame = pd.DataFrame({"site": CLUSTERS, "a": X[:, 2], "b": X[:, 0], "y": Y})
+    frame = frame.sort_values(by.removeprefix("column ").strip("'"))
+    model = make_pipeline(make_column_transformer(("passthrough", ["a", "b"])), Ridge())
+    with pytest.raises(ValueError, match=f"{by} changes along them.*shuffle=True.*TimeSeriesSplit"):
+        cv_importance(model, frame, "y", **RUN)
+    result = cv_importance(model, frame, "y", ms.KFold(5, shuffle=True, random_state=0), **RUN)
+    assert result.select() == ["b"]
 
 
 class Deaf(Ridge):

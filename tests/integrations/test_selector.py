@@ -10,12 +10,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import clone
 from sklearn.feature_selection import RFECV, SelectFromModel
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from gpu_pfi import cv_importance
-from gpu_pfi.integrations.selector import PermutationImportance
+from gpu_pfi.integrations.sklearn import PermutationImportance
 
 RANDOM = np.random.default_rng(1)
 X = pd.DataFrame(RANDOM.normal(size=(200, 5)), columns=list("abcde"))
@@ -36,6 +36,7 @@ def test_a_pipeline_keeps_the_selected_columns_by_name(output):
     selector = PermutationImportance(Ridge(), fdr=0.01)
     model = make_pipeline(selector, Ridge()).set_output(transform=output).fit(frame, Y)
     assert model[-1].feature_names_in_.tolist() == ["b", "d"] == selector.result_.features[1::2]
+    assert b"integrations.selector" not in pickle.dumps(selector)
     assert_array_equal(pickle.loads(pickle.dumps(selector)).transform(frame), X[["b", "d"]])
 
 
@@ -64,6 +65,13 @@ def test_other_selectors_rank_by_it():
     assert SelectFromModel(ranker).fit(X, Y > 0).get_feature_names_out().tolist() == ["b", "d"]
     search = RFECV(ranker, cv=2, step=3, min_features_to_select=2, scoring="neg_log_loss")
     assert search.fit(X, Y > 0).get_feature_names_out().tolist() == ["b", "d"]
+
+
+def test_sorted_rows_get_random_folds():
+    order = np.argsort(X.b)
+    rows, y = X.iloc[order], Y.iloc[order]
+    expected = cv_importance(Ridge(), rows, y, KFold(5, shuffle=True, random_state=0), seed=0)
+    assert_array_equal(PermutationImportance(Ridge()).fit(rows, y).result_.scores, expected.scores)
 
 
 def test_options_are_parameters():
