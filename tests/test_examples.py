@@ -60,6 +60,13 @@ def test_claims(run):
     assert result.loc["age", "importance"] > 3 * without.loc["age", "importance"]
 
 
+def test_wide_table(run):
+    found = run("wide_table", pictures=1)
+    kept, real = set(found["selected"]), set(found["real"])
+    assert len(kept & real) >= 7 and len(kept - real) <= 1
+    assert found["narrow_error"] < 0.8 * found["wide_error"]
+
+
 def test_classifier(run):
     assert run("classifier", pictures=2)["result"].to_frame()["lower"].max() > 0
 
