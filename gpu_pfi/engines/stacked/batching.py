@@ -59,6 +59,8 @@ def fixed_rows(data: Dataset) -> int | None:
     n_predictions = data.n_rows * (
         1 + len(data.groups) * (10 if options.exact else options.n_repeats)
     )
+    if options.stops_early:  # Its rounds differ in size, and must not differ in shape.
+        n_predictions = options.batch_size
     # Those who pass a large one have a model whose calls are dear.
     most = max(min(n_predictions, 4 * stack_rows(data.table)), FIXED_BATCH)
     if options.memory_limit:  # A call holds three copies of its rows, in under half of the limit.

@@ -79,3 +79,15 @@ def test_a_networks_batches_suit_its_activations(width, fewest, most, monkeypatc
         )
     assert fewest <= max(sizes) <= most
     assert_matches(result, loop(lambda X: np.mean((formula(X) - y) ** 2), X), 1e-12)
+
+
+def test_rounds_of_any_size_have_one_shape():
+    (X, y), shapes = case(400), set()
+
+    def function(X):
+        shapes.add(X.shape)
+        return formula(X)
+
+    options = {"metric": "mse", "n_repeats": 4, "seed": 0, "time_limit": 600}
+    gpu_pfi.permutation_importance(function, X, y, batch_size=8192, **options)
+    assert shapes == {(8192, 3)}
