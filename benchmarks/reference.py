@@ -74,7 +74,7 @@ def time_loop(case: Case) -> float:
     sizes = BATCH_SIZES[-1:] if hasattr(case.model, "predict") else BATCH_SIZES
     loops = [partial(loop, _scoring(case, size)) for size in sizes]
     seconds = min(median_seconds(each, runs=3, least=0.5, patience=3) for each in loops)
-    return seconds / len(features) * (1 + X.shape[1] * REPEATS)
+    return seconds / len(features) * (1 + int(X.shape[1]) * REPEATS)
 
 
 def _scoring(case: Case, batch_size: int = BATCH_SIZES[-1]) -> Callable[[Any], float]:
