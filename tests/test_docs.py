@@ -23,7 +23,7 @@ def test_code_runs(page, tmp_path, monkeypatch):
     plt.switch_backend("agg")
     monkeypatch.chdir(tmp_path)
     blocks, names = CODE.findall(page.read_text("utf-8")), {"__name__": "docs"}
-    for library in ("xgboost", "dask"):
+    for library in ("torch", "xgboost", "dask"):
         if any(library in block for block in blocks):
             pytest.importorskip(library)
     for block in blocks:
