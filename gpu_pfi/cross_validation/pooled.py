@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray, to_host
+from gpu_pfi.backend.devices import device_of
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.execution.record import recorded_options
 from gpu_pfi.inference.evidence import Evidence
@@ -31,7 +32,8 @@ def pooled_result(folds: Comparison, data: Dataset) -> Result:
         return ", ".join(dict.fromkeys(filter(None, (getattr(each, field) for each in results))))
 
     first, baseline = results[0], float(mean([each.baseline for each in results]))
-    scored = replace(data, row_data=data.row_data.take(rows), n_rows=len(rows))
+    with device_of(data.table.gpu_index).active():
+        scored = replace(data, row_data=data.row_data.take(rows), n_rows=len(rows))
     result = replace(
         first,
         baseline=baseline,

@@ -18,6 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVR
 
 from gpu_pfi import cv_importance, permutation_importance
+from gpu_pfi.backend.arrays import to_host
 from tests.support import reference
 
 N = 122
@@ -109,6 +110,28 @@ def test_one_fold_is_a_plain_call_and_repeats_add_no_evidence():
     for name in "interval", "ratio_interval", "p_values":
         assert_allclose(getattr(one, name), getattr(one.folds[0], name))
         assert_allclose(getattr(thrice, name), getattr(once, name))
+
+
+def test_a_pooled_interval_leaves_zero_at_the_level_of_the_p_value():
+    options = RUN | {"cv": ms.RepeatedKFold(n_splits=2, n_repeats=2, random_state=0)}
+    alpha = 2 * cv_importance(Ridge(), X, Y, **options).p_values[1]
+    for factor, sign in (1.001, 1), (0.999, -1):
+        result = cv_importance(Ridge(), X, Y, confidence=1 - factor * alpha, **options)
+        assert np.sign(result.interval[1, 0]) == sign
+
+
+def test_rows_on_a_gpu(cupy):
+    class OnHost(Ridge):
+        def fit(self, X, y, sample_weight=None):
+            return super().fit(to_host(X), y, sample_weight)
+
+        def predict(self, X):
+            return super().predict(to_host(X))
+
+    rows, y, weights = map(cupy.asarray, (X, Y, WEIGHTS))
+    result = cv_importance(OnHost(), rows, y, 2, sample_weight=weights, **RUN)
+    expected = cv_importance(Ridge(), X, Y, 2, sample_weight=WEIGHTS, **RUN)
+    assert_allclose(result.interval, expected.interval)
 
 
 def test_the_pooled_error_adds_the_folds_variances():

@@ -31,6 +31,7 @@ def case(kind, n_rows=150):
         ("r2", {"n_repeats": "exact"}),
         ("mae", {"sample_weight": np.random.default_rng(0).lognormal(size=150)}),
         ("logloss", {}),
+        ("accuracy", {"clusters": np.arange(150) % 50}),
         ("auc", {}),
         ("accuracy", {}),
         ("mse", {"tolerance": 1e-6}),  # The level would change where a looser one stops.
