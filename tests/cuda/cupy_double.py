@@ -14,16 +14,14 @@ to_device: list[int] = []
 FUNCTIONS = """
     abs add all any arange argmax argsort array_equal ascontiguousarray bincount broadcast_to clip
     concatenate copyto count_nonzero cumsum diff divide equal exp expm1 flatnonzero full greater
-    hstack isfinite isinf isnan log log1p logaddexp matmul max maximum may_share_memory min minimum
-    moveaxis multiply negative ones reciprocal repeat searchsorted sign sort sqrt square stack
-    subtract sum take take_along_axis tile trunc unique where zeros zeros_like
-    argmin argpartition cumprod digitize dot einsum expand_dims eye floor full_like interp isin
-    lexsort logical_and logical_or mean nan_to_num nonzero ones_like partition power prod reshape
-    rint swapaxes tanh tensordot transpose vstack
+    hstack isfinite isinf isnan lexsort log log1p logaddexp matmul max maximum may_share_memory mean
+    min minimum moveaxis multiply negative nonzero ones power reciprocal repeat searchsorted sign
+    sort sqrt square stack subtract sum take take_along_axis tanh tile trunc unique where zeros
+    zeros_like
 """
 METHODS = """
-    all any argmax argsort astype clip copy cumsum fill max mean min ravel repeat reshape sort
-    squeeze sum swapaxes take transpose var view argmin argpartition dot partition prod
+    all any argmax argmin argsort astype clip copy cumsum fill max mean min partition prod ravel
+    repeat reshape sort squeeze sum swapaxes take transpose var view
 """
 OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 
