@@ -35,14 +35,13 @@ class _State:
         tensors = {name: each for name, each in part._buffers.items() if name not in caches}
         if is_instance(part, "torch.nn", "Embedding", "EmbeddingBag") and part.max_norm:
             tensors["weight"] = part._parameters.get("weight")
-        self._tensors = [
-            (name, each, each.detach().clone())
-            for name, each in tensors.items()
-            if type(each) in (torch.Tensor, torch.nn.Parameter)
-            and each.layout == torch.strided
-            and not each.is_meta
-            and (name == "weight" or each.nbytes <= LARGEST_STATE)
-        ]
+        self._tensors = []
+        for name, each in tensors.items():
+            is_plain = type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_meta
+            if is_plain and each.layout == torch.strided:
+                with suppress(NotImplementedError):  # torch cannot copy its packed dtypes.
+                    if each.nbytes <= LARGEST_STATE or name not in part._buffers:
+                        self._tensors.append((name, each, each.detach().clone()))
 
     def restore_tensors(self) -> None:
         for name, tensor, values in self._tensors:

@@ -19,10 +19,12 @@ class _Floats(types.Type):  # type: ignore[misc]
         super().__init__(f"gpu_pfi_floats({dtype})")
 
 
-@register_model(_Floats)
 def _model(known: Any, kind: _Floats) -> Any:
     one = known.lookup(kind.dtype).get_value_type()
     return models.PrimitiveModel(known, kind, ir.VectorType(one, LANES))
+
+
+register_model(_Floats)(_model)
 
 
 def _instruction(typer: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,7 +22,7 @@ from gpu_pfi_kernels.float_vectors import (
     store,
     zeros_like,
 )
-from gpu_pfi_kernels.kernel import Array, Function, cached_jit, portable
+from gpu_pfi_kernels.kernel import Array, Function, cached_jit, portable, wide
 from gpu_pfi_kernels.simd import trailing_zeros
 
 ROWS = 32
@@ -204,7 +204,7 @@ def _find_flips(units: Array, weights: Array, width: int, scratch: Scratch) -> i
             bits |= (low | high) << (at - start)
         while bits:
             unit = start + trailing_zeros(bits)
-            bits &= np.int64(np.uint64(bits) - np.uint64(1))
+            bits &= wide(np.uint64(bits) - np.uint64(1))
             old = repeated(units, unit)
             new = add_product(old, repeated(weights, unit), changes)
             store(vectors, (2 + count) * LANES, past_zero(old, new))

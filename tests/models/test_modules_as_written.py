@@ -39,6 +39,7 @@ class Watching(Two):
         self.register_buffer("calls", torch.tensor(0))
         self.register_buffer("largest", torch.zeros(3))
         self.register_buffer("unset", torch.tensor(torch.nan).expand(2))
+        self.register_buffer("absent", None)
         self.register_buffer("cache", torch.zeros(1), persistent=False)
         self.is_cached = False
 
@@ -70,6 +71,13 @@ def test_tensors_that_a_call_changes_are_put_back(in_function):
     assert model.calls is buffers[0] and model.largest is buffers[1]
     assert model.is_cached and model.cache == 1
     reference.assert_matches(result, loop(model), 1e-5)
+
+
+def test_buffers_that_cannot_be_copied_are_left_alone():
+    model = Two()
+    model.register_buffer("packed", torch.empty(2, dtype=torch.uint4))
+    model.register_buffer("edges", torch.eye(2).to_sparse())
+    reference.assert_matches(run(model, (X, CODES), Y, "cpu"), loop(model), 1e-5)
 
 
 @pytest.mark.parametrize("kind", [Two, Packed])

@@ -113,10 +113,6 @@ class Network(Function):
             self._how_called = f"model({feeder.unpacking}X)"
         return feeder
 
-    @property
-    def takes_fixed_rows(self) -> bool:
-        return self._fixed_shape is not None
-
     def in_batches_of(self, size: int) -> "Network":
         """For a module that returns one tensor: the adapter whose every call has so many rows."""
         other = copy.copy(self)

@@ -92,8 +92,6 @@ def _graph_of(model: Network, table: Table, n_rows: int) -> Graph:
     graphs, tables = [], [part for _, part in table.parts.values()] or [table]
     if any(part.irregular or len(part.row_shape) > 1 for part in tables):
         raise Unsupported("the features are not plain columns")
-    if model.takes_fixed_rows:
-        raise Unsupported("the module was exported for a fixed number of rows")
 
     def recording(*arguments: Any, **options: Any) -> Any:
         parts = parts_given((arguments, options))
