@@ -1,8 +1,8 @@
 """What an engine is, to the code that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -15,7 +15,7 @@ from gpu_pfi.backend.memory import Budget
 from gpu_pfi.data import Table
 from gpu_pfi.data.dataset import Dataset
 from gpu_pfi.data.targets import Loss, Targets
-from gpu_pfi.errors import Unsupported
+from gpu_pfi.errors import Unsupported, is_out_of_memory
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.models.recognition import may_use_gpu
@@ -30,6 +30,16 @@ Predict: TypeAlias = Callable[[slice, Array], Predictions]
 
 class WrapperRefusal(Unsupported):
     """Why a wrapper or a part of it is slow. It says more than that no reader knows the wrapper."""
+
+
+@contextmanager
+def unless_memory_runs_out() -> Iterator[None]:
+    """Around a step that only makes the run faster. Others may have taken the budget's memory."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
 
 
 @dataclass
@@ -72,7 +82,10 @@ class Job:
         only give values; positions among those wrap around."""
 
     def on_device(self) -> "Job":
-        return replace(self, table=self.data.table_on(self.device, self.budget))
+        """The job with its table on its device, if there is room for it."""
+        with unless_memory_runs_out():
+            return replace(self, table=self.data.table_on(self.device, self.budget))
+        return replace(self, table=self.data.table)
 
     def for_model(self, model: Model) -> "Job":
         """The job with its table where the model's own code can read it."""

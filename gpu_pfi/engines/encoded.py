@@ -11,10 +11,16 @@ from gpu_pfi.backend.arrays import Array, is_sparse, namespace, on_gpu, to_devic
 from gpu_pfi.backend.devices import Gpu, Workspace
 from gpu_pfi.backend.threads import blocks, do_all
 from gpu_pfi.data import Rows, Table
-from gpu_pfi.engines.base import Job
+from gpu_pfi.engines.base import Job, unless_memory_runs_out
+from gpu_pfi.errors import is_out_of_memory
 
 LARGEST_GROWTH = 1 << 28
 """In bytes. Sparse rows that would grow beyond this are encoded on demand, at a small cost."""
+
+FEWEST_ROWS = 1024
+"""If memory runs out with pieces this small, the rows are no longer kept whole."""
+
+Survey = Callable[[int, Array, Array], None]
 
 
 @dataclass
@@ -40,13 +46,14 @@ class Encoded:
         job: Job,
         encode: Callable[[Any], Array],
         row_bytes: int,
-        survey: Callable[[int, Array, Array], None],
+        survey: Survey,
         dtype: Any = None,
         store: Callable[[Array, Array], None] | None = None,
     ) -> None:
         """`row_bytes` is what `encode` needs for a row. With no `store`, floats stay floats.
 
-        `survey(first row, floats, stored)` is shown every row once, from any thread.
+        `survey(first row, floats, stored)` is shown every row, from any thread. It sees some again
+        if memory runs out.
         """
         self._job, self._encode, self._store = job, encode, store or _copy
         self._workspace = Workspace(job.device)
@@ -64,22 +71,47 @@ class Encoded:
             table, encode.transformed = encode.transformed, None
             encode = encode.encode
 
+        self.whole: Array | None = None
+        self._may_keep = True
+        while True:
+            try:
+                self._read(table, encode, survey, dtype, is_plain=table is job.table and not store)
+                return
+            except Exception as error:
+                if not (is_out_of_memory(error) and self._shrink(table.n_rows)):
+                    raise
+
+    def _shrink(self, n_rows: int) -> bool:
+        """Others may have taken the budget's memory. Returns whether it can do with less."""
+        self.whole = None
+        if min(self._piece, n_rows) <= FEWEST_ROWS and self._may_keep:
+            self._may_keep = False
+            return True
+        self._piece = min(self._piece, n_rows) // 2
+        return self._piece > 0
+
+    def _read(
+        self, table: Table, encode: Callable[[Any], Array], survey: Survey, dtype: Any,
+        is_plain: bool,
+    ) -> None:  # fmt: skip
+        """Every row is read before the run, which is also what refuses bad values."""
+        job, device = self._job, self._job.device
+        gpu = isinstance(device, Gpu)
         # Few rows are encoded in one call, which for a frame costs more than the rows do.
         first = slice(0, table.n_rows if table.n_rows <= self._piece else min(self._piece, 16))
         rows = table.view(first)
         values = encode(rows)
         self.dtype, self.width = np.dtype(dtype or values.dtype), values.shape[1]
         size = table.n_rows * self.width * self.dtype.itemsize
-        self.whole: Array | None = None
-        is_same = table is job.table and not store and _is_same(values, rows)
-        is_same = is_same and on_gpu(values) == gpu
+        is_same = is_plain and _is_same(values, rows) and on_gpu(values) == gpu
+        may_keep = self._may_keep and (size <= LARGEST_GROWTH or not _is_sparse(job.table))
         if is_same:
             self.whole = table.view(slice(0, table.n_rows))
-        elif (size <= LARGEST_GROWTH or not _is_sparse(job.table)) and job.budget.try_reserve(size):
-            self.whole = device.xp.empty((table.n_rows, self.width), self.dtype)
+        elif may_keep and size <= job.budget.spare:
+            with unless_memory_runs_out():
+                self.whole = device.xp.empty((table.n_rows, self.width), self.dtype)
 
         def read(part: slice) -> None:
-            """Every row is read before the run, which is also what refuses bad values."""
             floats = device.put(values[part] if is_whole else encode(table.view(part)))
             if self.whole is None:
                 stored = device.xp.empty(floats.shape, self.dtype)
@@ -93,6 +125,8 @@ class Encoded:
         if is_whole and not gpu:
             share = max(math.ceil(table.n_rows / job.n_jobs), 100_000 // max(self.width, 1))
         do_all(read, blocks(table.n_rows, share), device, self._threads)
+        if self.whole is not None and not is_same:
+            job.budget.try_reserve(size)
 
     def of(self, table: Table) -> Array:
         """Other rows with the same columns, encoded."""

@@ -1,6 +1,7 @@
 """What the forest and linear engines share: both make margins, from encoded rows."""
 
 import math
+import sys
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -101,13 +102,20 @@ class MarginEngine(Engine):
         if not self._gpu and self.threads(n_variants * donors.n_rows):
             # Several tiles for each thread, so that they end together.
             rows = min(rows, math.ceil(donors.n_rows / (4 * self.job.n_jobs * good)) * good)
-        return Tile(n_variants, min(max(rows, good), donors.n_rows))
+        most = self.most_rows(n_variants, donors.exact)
+        return Tile(n_variants, min(max(rows, good), most, donors.n_rows))
+
+    def most_rows(self, n_variants: int, exact: bool) -> int:
+        """In one launch, for a kernel whose work for a prediction grows with the model."""
+        return sys.maxsize
 
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:
         n_donors = donors.n_sources(tile.variants) * tile.rows or tile.variants
         each = np.dtype(self.head.dtype).itemsize * (self.n_outputs * len(self.job.outputs) + 1)
         labels = 16 * ("label" in self.job.outputs)
         made = tile.variants * tile.rows * (each + labels)
+        if (most := self.most_rows(tile.variants, donors.exact)) < tile.rows:
+            made += tile.variants * most * (self.row_bytes + 8)
         return int(made + 8 * n_donors + self.encoded.tile_bytes(tile.rows, n_donors))
 
     def threads(self, n_predictions: int) -> int:

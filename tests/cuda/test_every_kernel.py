@@ -55,6 +55,9 @@ def check_every_kernel(monkeypatch, n_rows, n_trees):
     case, weights = (forest, X[:n_rows], y[:n_rows] > 0), rng.random(n_rows)
     check(*case, metric="brier", n_repeats="exact")
     check(*case, metric="auc", confidence=0.9, sample_weight=weights)
+    signs = np.sign(np.nan_to_num(X))
+    few_values = RandomForestClassifier(n_trees, max_depth=4, random_state=0).fit(signs, y > 0)
+    check(few_values, signs[:n_rows], y[:n_rows] > 0, metric="brier", features={0: [0, 1], 1: [2]})
     for team_memory, metric in (Gpu.team_memory, "f1"), (8, "pr_auc"):
         monkeypatch.setattr(Gpu, "team_memory", team_memory)
         for kernel in "trace", "walk":

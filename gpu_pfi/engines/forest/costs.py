@@ -12,6 +12,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.engines.forest.packing import Packed
 from gpu_pfi_kernels.forest.steps import ROWS
+from gpu_pfi_kernels.forest.trace import LONGEST_RUN
 from gpu_pfi_kernels.forest.walk import MAX_VARIANTS
 
 CPU_CACHE_BYTES = 1 << 24
@@ -29,34 +30,45 @@ def kernel_nanoseconds(
 ) -> dict[str, float]:
     """The time with each kernel for the single columns, and `walk` for the features of several."""
     trees, depth = packed.trees, _usual_depth(packed)
-    n_trees, (n_leaves, width) = len(trees.first_channel), trees.values.shape
-    slots = len(packed.cuts) * packed.n_channels
+    width, slots = trees.values.shape[1], len(packed.cuts) * packed.n_channels
     # A path that tests a column again needs more operations, and more descents.
     again = 0 if gpu else depth / (len(packed.columns) + 2)
     operations = len(packed.nodes) * (0.8 + again * depth / 7) + 2 * packed.category_jumps
     slowdown = 1 if 4 * ROWS * len(packed.cuts) < CPU_CACHE_BYTES else 2
-    # At a category node, `trace` descends once for each bin.
-    descents = (1 + 2 * again**2) * (1 + len(trees.sets) / n_leaves)
+    # At a category node, `trace` descends once for each run of bins that go the same way.
+    runs = packed.category_jumps + len(trees.sets) / LONGEST_RUN
+    descents = (1 + 2 * again**2) * (1 + runs / len(trees.values))
 
-    def walking(some: Sequence[HostArray]) -> float:
-        if gpu:
-            return GPU_WALK * _walk(packed, some, max(n_repeats, 10))
-        return _walk(packed, some, n_repeats)
-
-    groups = walking([columns for columns in features if len(columns) > 1])
-    return {
-        "walk": walking(features),
-        "trace": groups + n_trees * (4 * depth**2 + depth * width + 5) * descents + 1.3 * slots,
-        "steps": groups + slowdown * (OPERATION * operations * width + 0.5 * slots),
+    groups = _walk(packed, [columns for columns in features if len(columns) > 1], n_repeats, gpu)
+    times = {
+        "walk": _walk(packed, features, n_repeats, gpu),
+        "trace": groups + _trace(packed) * descents + 1.3 * slots,
     }
+    if not gpu:
+        times["steps"] = groups + slowdown * (OPERATION * operations * width + 0.5 * slots)
+    return times
 
 
-def most_jumps(packed: Packed, features: Sequence[HostArray], n_repeats: int) -> list[float]:
-    """For each feature, the jumps of `steps` that would take as long as walking it as a group."""
-    own_path = _walk(packed, [packed.columns[:0]], n_repeats)
+def most_jumps(
+    packed: Packed, features: Sequence[HostArray], n_repeats: int, gpu: bool
+) -> list[float]:
+    """For each feature, the jumps of its step function that take as long as walking it."""
+    own_path = _walk(packed, [packed.columns[:0]], n_repeats, gpu)
     shared = own_path * (1 - 1 / max(sum(len(columns) > 1 for columns in features), 1))
-    jump = 2 * OPERATION * packed.trees.values.shape[1]
-    return [(_walk(packed, [columns], n_repeats) - shared) / jump for columns in features]
+    n_leaves, width = packed.trees.values.shape
+    jump = _trace(packed) / n_leaves if gpu else 2 * OPERATION * width
+    return [(_walk(packed, [columns], n_repeats, gpu) - shared) / jump for columns in features]
+
+
+def lopsidedness(packed: Packed) -> float:
+    """How many times longer than estimated `trace` and `walk` may take, in trees like chains."""
+    return max(packed.depth / 2 / max(_usual_depth(packed), 1), 1) ** 2
+
+
+def _trace(packed: Packed) -> float:
+    """With one descent from each node of the rows' own paths."""
+    depth, trees = _usual_depth(packed), packed.trees
+    return float(len(trees.first_channel) * (4 * depth**2 + depth * trees.values.shape[1] + 5))
 
 
 def _usual_depth(packed: Packed) -> float:
@@ -64,10 +76,12 @@ def _usual_depth(packed: Packed) -> float:
     return 1.2 * math.log2(len(packed.trees.values) / len(packed.trees.first_channel))
 
 
-def _walk(packed: Packed, features: Sequence[HostArray], n_repeats: int) -> float:
+def _walk(packed: Packed, features: Sequence[HostArray], n_repeats: int, gpu: bool) -> float:
     """The rows' own paths, and the descents from that share of their nodes that test a feature."""
     if not features:
         return 0.0
+    if gpu:
+        return GPU_WALK * _walk(packed, features, max(n_repeats, 10), False)
     depth, width = _usual_depth(packed), packed.trees.values.shape[1]
     tested = int(packed.splits_on[np.concatenate(features)].sum())
     share = tested / max(len(packed.nodes) - len(packed.trees.values) + 1, 1)

@@ -13,12 +13,13 @@ import numpy as np
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.backend.devices import Device
 from gpu_pfi.data.dense import joint_codes, value_codes
-from gpu_pfi.engines.base import Job, Tile, distinct_codes
+from gpu_pfi.engines.base import Job, Tile, distinct_codes, unless_memory_runs_out
 from gpu_pfi.engines.covering import UNMIXED, BinExamples, Examples, joined
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.forest import costs, launches
 from gpu_pfi.engines.forest.merging import merge_groups
 from gpu_pfi.engines.forest.packing import Packed, pack
+from gpu_pfi.engines.launch_limit import in_parts, rows_in_a_launch
 from gpu_pfi.engines.margins import Fill, MarginEngine
 from gpu_pfi.errors import reading_model
 from gpu_pfi.models.forms import Forest
@@ -57,7 +58,7 @@ class ForestEngine(MarginEngine):
         # "exact" has a variant for each value, of which a group has many.
         self._n_repeats = 256 if options.exact else int(options.n_repeats)
 
-        self._upload()
+        self._upload(packed)
         self._missing = device.xp.zeros(len(packed.columns), np.int32)
         store = partial(_find_bins, device, (self._cuts, self._first_cut, self._missing))
         in_bins = BinExamples(device, self._cuts, self._first_cut)
@@ -72,35 +73,39 @@ class ForestEngine(MarginEngine):
         self.sources = np.append(self.sources, UNMIXED).take(packed.columns, mode="clip")
         # The check wants a few rows for each leaf of an average tree.
         self.rows_to_check = 4 * len(packed.trees.values) // len(packed.trees.first_channel)
-        self._merge_groups()
+        with unless_memory_runs_out():
+            self._merge_groups()
         self._costs = self._row_nanoseconds()
         self._reserved_for_steps = 0
         if self.kernel(options.exact) == "steps":
             self._reserved_for_steps = self._steps_bytes()
             job.budget.try_reserve(self._reserved_for_steps)
 
-    def _upload(self) -> None:
-        packed, put = self._packed, self.device.put
+    def _upload(self, packed: Packed) -> None:
+        put = self.device.put
         if self.device not in packed.cache:
             arrays = packed.cuts, packed.first_cut, packed.scales
             packed.cache[self.device] = Trees(*map(put, packed.trees)), *map(put, arrays)
         self._trees, self._cuts, self._first_cut, self._scales = packed.cache[self.device]
 
     def _merge_groups(self) -> None:
-        """Make groups one column each, where that is possible and `steps` then beats a walk."""
+        """Make groups one column each, where their step functions then beat a walk."""
         bins, packed, features = self.encoded.whole, self._packed, self._columns
-        if self._gpu or bins is None or self._sizes.max() <= 1:
+        if bins is None or self._sizes.max() <= 1:
             return
+        kernel = "trace" if self._gpu else "steps"
         to_beat = min(self._times(packed, features).values())
-        if self._times(packed, [])["steps"] > to_beat:
+        if self._times(packed, [])[kernel] > to_beat:
             return
-        most_jumps = costs.most_jumps(packed, features, self._n_repeats)
-        merged = merge_groups(packed, bins, features, most_jumps, self.job.budget.spare // 2)
+        most_jumps = costs.most_jumps(packed, features, self._n_repeats, self._gpu)
+        memory = self.job.budget.spare // 2
+        merged = merge_groups(packed, bins, features, most_jumps, memory, self.device)
         if merged is None:
             return
         after = [each[:1] if len(each) and each[0] in merged.bins else each for each in features]
-        if self._times(merged.packed, after)["steps"] > to_beat:
+        if self._times(merged.packed, after)[kernel] > to_beat:
             return
+        self._upload(merged.packed)  # This is the last allocation, and nothing has changed yet.
         for column, numbers in merged.bins.items():
             bins[:, column], self._missing[column] = numbers, 0
         for columns, kept in zip(features, after, strict=True):
@@ -110,7 +115,6 @@ class ForestEngine(MarginEngine):
         self._packed, self._columns = merged.packed, after
         self._sizes = np.array([len(columns) for columns in after])
         self.job.budget.try_reserve(merged.packed.nbytes)
-        self._upload()
 
     def examples(self) -> Examples:
         return self._examples._replace(columns=self.sources[self._examples.columns])
@@ -134,8 +138,8 @@ class ForestEngine(MarginEngine):
     def _row_nanoseconds(self) -> dict[str, float]:
         """The time for a row with each kernel that can serve this job's single columns."""
         times = self._times(self._packed, self._columns)
-        if self._gpu or 1 not in self._sizes or self._steps_bytes() > self.job.budget.spare:
-            del times["steps"]
+        if 1 not in self._sizes or self._steps_bytes() > self.job.budget.spare:
+            times.pop("steps", None)
         return times
 
     def kernel(self, exact: bool) -> str:
@@ -147,6 +151,11 @@ class ForestEngine(MarginEngine):
 
     def nanoseconds(self, n_predictions: int) -> float:
         return self.job.table.n_rows * min(self._costs.values()) + 2 * n_predictions
+
+    def most_rows(self, n_variants: int, exact: bool) -> int:
+        packed, kernel = self._packed, self.kernel(exact)
+        work = self._costs[kernel] * (1 if kernel == "steps" else costs.lopsidedness(packed))
+        return rows_in_a_launch(work + 2 * n_variants * packed.n_channels, ROWS, self.device)
 
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:
         packed, device, kernel = self._packed, self.device, self.kernel(donors.exact)
@@ -195,6 +204,7 @@ class ForestEngine(MarginEngine):
             shape = n_variants, packed.n_channels, n_rows
             sums = workspace.array("sums", shape if kernel == "steps" else shape[::-1], np.int32)
             for launch in plan:
+                device.wait()  # Ctrl-C would otherwise wait for a whole queue of launches.
                 launch(trees, bins, first_row, donors, sums)
             arguments = sums, self._scales, self._divisor, margins
             if kernel == "steps":
@@ -204,7 +214,7 @@ class ForestEngine(MarginEngine):
                 shared = SQUARE * packed.n_channels // self.n_outputs
                 device.run(transpose_to_margins, n_squares, *arguments, shared=shared)
 
-        return fill
+        return in_parts(fill, self.most_rows(len(variants), exact), device, workspace)
 
     def few_values(self, feature: int) -> bool:
         return len(self._columns[feature]) == 1

@@ -9,32 +9,36 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import HostArray
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.devices import Device
 from gpu_pfi.engines.forest.packing import Packed
-from gpu_pfi_kernels.forest.binning import find_combinations
+from gpu_pfi_kernels.forest.binning import combine_bins
 from gpu_pfi_kernels.forest.trees import COLUMN, LOW, SPAN, as_words
 
 MAX_COMBINATIONS = 1024
 """Each node on the group gets a byte for each combination, so more would outweigh the gain."""
 
+MOST_NUMBERS = 1 << 15
+"""One pass over the rows takes as many columns as can make about so many combinations."""
+
 
 class Merged(NamedTuple):
     packed: Packed
 
-    bins: dict[int, HostArray]
+    bins: dict[int, Array]
     """The new bins of each merged group's first column. No node tests its other columns."""
 
 
 def merge_groups(
-    packed: Packed, bins: HostArray, features: Sequence[HostArray], most_jumps: Sequence[float],
-    memory: int,
+    packed: Packed, bins: Array, features: Sequence[HostArray], most_jumps: Sequence[float],
+    memory: int, device: Device,
 ) -> Merged | None:  # fmt: skip
     """Rewrite the forest so that groups of several columns are one category column each.
 
     Each combination of bins in the data becomes a category, and each node on the group a test for
     the combinations that it sends right. A group stays as it is if it overlaps another feature, or
     would have more than its `most_jumps`, or does not fit in `memory` bytes. It returns None if all
-    stay. `bins` holds all rows, on the host.
+    stay. `bins` holds all rows, on the device.
     """
     uses = np.bincount(np.concatenate(features))
     groups = [
@@ -42,7 +46,7 @@ def merge_groups(
         for columns, most in zip(features, most_jumps, strict=True)
         if len(columns) > 1 and uses[columns].max() == 1
     ]
-    memory -= 2 * packed.nbytes + 2 * len(bins) * (len(groups) + 5)
+    memory -= 2 * packed.nbytes + 2 * len(bins) * (len(groups) + 8)
     if not groups or memory < 0:
         return None
     nodes, sets, n_sets = packed.nodes.copy(), [packed.trees.sets], len(packed.trees.sets)
@@ -52,7 +56,8 @@ def merge_groups(
         # Positions in the sets must also fit an int32.
         each = 24 * int(packed.splits_on[columns].sum()) + 16 * len(columns)
         affordable = (min(memory, 2**31) - 2 * n_sets) // each
-        found = _combinations(bins, columns, min(affordable - 2, MAX_COMBINATIONS))
+        limits = min(affordable - 2, MAX_COMBINATIONS), memory - 2 * n_sets
+        found = _combinations(bins, columns, n_cuts + 2, *limits, device)
         if found is None:
             continue
         combinations, numbers = found
@@ -80,21 +85,30 @@ def merge_groups(
 
 
 def _combinations(
-    bins: HostArray, columns: HostArray, most: int
-) -> tuple[HostArray, HostArray] | None:
+    bins: Array, columns: HostArray, n_bins: HostArray, most: int, memory: int, device: Device
+) -> tuple[HostArray, Array] | None:
     """The distinct combinations and each row's number among them, or None if there are over `most`.
 
-    They are sorted, so that a node changes sides between few neighbours.
+    A few columns at a time become further digits of the numbers, whose gaps are then closed. That
+    leaves the combinations sorted, so that a node changes sides between few neighbours.
     """
-    examples, numbers = np.empty(max(most, 0), np.int64), np.empty(len(bins), np.int16)
-    table = np.full(4 * MAX_COMBINATIONS, -1, np.int16)
-    count = find_combinations(bins, columns.astype(np.uint32), table, examples, numbers)
-    if count < 0:
-        return None
-    combinations = bins[examples[:count, None], columns]
-    # They are sorted as strings of bytes, since `lexsort` takes kilobytes for each column.
-    order = np.argsort(combinations.astype(">u4", "C").view(f"S{4 * len(columns)}")[:, 0])
-    return combinations[order], np.argsort(order).astype(np.int16)[numbers]
+    xp, put = device.xp, device.put
+    numbers, rows, done = xp.zeros(len(bins), np.int32), np.zeros(1, np.int64), 0
+    while done < len(columns):
+        # Every column has three bins or more, so no more digits than these can fit.
+        sizes = len(rows) * np.cumprod(n_bins[columns[done : done + 16]], dtype=float)
+        count = max(int(np.searchsorted(sizes, min(MOST_NUMBERS, memory // 32))), 1)
+        if 32 * sizes[count - 1] > min(memory, 2**31):
+            return None
+        some, examples = columns[done : done + count], xp.full(int(sizes[count - 1]), -1, np.int64)
+        arguments = bins, put(some, np.int64), put(n_bins[some], np.int64), numbers, examples
+        device.run_threads(combine_bins, len(bins), *arguments)
+        is_taken = examples >= 0
+        rows, done = to_host(examples[is_taken]), done + count
+        if len(rows) > most:
+            return None
+        numbers = (xp.cumsum(is_taken, dtype=np.int32) - 1)[numbers]
+    return to_host(bins[put(rows[:, None]), put(columns)]), numbers.astype(np.int16)
 
 
 def _sides(packed: Packed, testing: HostArray, bins: HostArray) -> HostArray:

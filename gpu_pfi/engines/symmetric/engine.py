@@ -10,6 +10,7 @@ from gpu_pfi.data.dense import joint_codes, value_codes
 from gpu_pfi.engines.base import Job, Tile, distinct_codes
 from gpu_pfi.engines.covering import IN_A_BIN, Examples, joined
 from gpu_pfi.engines.encoded import Encoded
+from gpu_pfi.engines.launch_limit import MOST_WORK, in_parts, rows_in_a_launch
 from gpu_pfi.engines.margins import Fill
 from gpu_pfi.engines.symmetric.located import LocatedEngine
 from gpu_pfi.engines.symmetric.packing import pack, with_lists
@@ -17,10 +18,17 @@ from gpu_pfi.errors import reading_model
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.models.readers.catboost.counters import CounterTrees, SymmetricTrees
 from gpu_pfi.shuffles.donors import Distinct, Donors, Variants
-from gpu_pfi_kernels.symmetric import MAX_VARIANTS, ROWS, Model, Scratch, symmetric_margins
+from gpu_pfi_kernels.symmetric import MAX_VARIANTS, N_LISTS, ROWS, Model, Scratch, symmetric_margins
 
 N_EXAMPLES = 256
 """For the check, a column's values are told apart by their last byte, which serves all bins."""
+
+MEMBER_NANOSECONDS = 4
+"""The most that a column, a table or a tree should take for a case."""
+
+FULL_ROWS = {"cpu": 8 * ROWS, "gpu": 256 * ROWS}
+"""A launch is limited as if it had these. A lane takes its row's bundles in turn, so a GPU is no
+faster with fewer rows."""
 
 _NO_ROW = np.iinfo(np.int64).max
 
@@ -44,6 +52,11 @@ class SymmetricEngine(LocatedEngine):
         self.used = np.flatnonzero([len(group) for group in self.groups])
         # A column, a table or a tree takes a nanosecond or two.
         self._nanoseconds = len(model.members) / (len(self.used) + 1)
+        reached = np.diff(model.starts[::N_LISTS]) + 2
+        self._case_work = MEMBER_NANOSECONDS * reached * max(self.n_outputs / 4, 1)
+        """For one case of each of the kernel's features. The first is the row itself."""
+        self._room = MOST_WORK[job.device.kind] / FULL_ROWS[job.device.kind]
+        """A row's work for the bundles of one launch."""
         # The check wants a few rows for each leaf of an average tree.
         self.rows_to_check = 4 * len(form.trees.leaves) // len(form.trees.depths)
 
@@ -73,6 +86,21 @@ class SymmetricEngine(LocatedEngine):
         own = self._n_columns + 2 * len(self._model.trees)
         return self.job.table.n_rows * own + self._nanoseconds * n_predictions
 
+    def most_rows(self, n_variants: int, exact: bool) -> int:
+        bundle = self._case_work[1:].max() * (min(n_variants, MAX_VARIANTS) + 1)
+        bundles = min(max(bundle, self._room), bundle * n_variants)
+        return rows_in_a_launch(self._case_work[0] + bundles, ROWS, self.device)
+
+    def _launches(self, bundles: HostArray) -> list[slice]:
+        """As many bundles in each as there is room for, and at least one."""
+        cases = bundles[:, 2] - bundles[:, 1] + 1
+        ends, launches, start = np.cumsum([0, *(self._case_work[bundles[:, 0]] * cases)]), [], 0
+        while start < len(bundles):
+            stop = max(int(np.searchsorted(ends, ends[start] + self._room, "right")) - 1, start + 1)
+            launches.append(slice(start, stop))
+            start = stop
+        return launches
+
     def _scratch(self, n_variants: int, n_rows: int) -> list[tuple[tuple[int, ...], type]]:
         """The shape and dtype of each array of a `Scratch`."""
         teams = self.device.teams(symmetric_margins, math.ceil(n_rows / ROWS))
@@ -96,15 +124,19 @@ class SymmetricEngine(LocatedEngine):
             for feature, at in variants.runs()
             for start in range(at.start, at.stop, MAX_VARIANTS)
         ]
-        plan = self._model, device.put(np.array(cut), np.int64), device.put(sources, np.int32)
+        bundles, drawn = device.put(np.array(cut), np.int64), device.put(sources, np.int32)
+        launches = self._launches(np.array(cut))
 
         def fill(values: Array, first_row: int, donors: Array, margins: Array) -> None:
             layout = zip(Scratch._fields, self._scratch(*margins.shape[::2]), strict=True)
             scratch = Scratch(*(workspace.array(name, *kind) for name, kind in layout))
-            arguments = *plan, values, first_row, donors, scratch, margins
-            device.run(symmetric_margins, len(scratch.slots), *arguments, shared=ROWS)
+            data = values, first_row, donors, scratch, margins
+            for some in launches:
+                device.wait()  # Ctrl-C would otherwise wait for a whole queue of launches.
+                arguments = self._model, bundles[some], drawn, *data
+                device.run(symmetric_margins, len(scratch.slots), *arguments, shared=ROWS)
 
-        return fill
+        return in_parts(fill, self.most_rows(len(variants), exact), device, workspace)
 
     def few_values(self, feature: int) -> bool:
         columns = self.groups[feature]

@@ -12,11 +12,9 @@ import numpy as np
 
 from gpu_pfi_kernels.kernel import (
     Array,
-    Integer,
     Team,
     all_threads,
     first_thread,
-    host_function,
     kernel,
     portable,
     wide,
@@ -151,37 +149,16 @@ def find_bin_examples(
             found[np.uint64(place)] = row
 
 
-@portable
-def _differ(first: Array, second: Array, columns: Array) -> Integer:
-    difference = 0
-    for position in range(len(columns)):
-        difference |= first[columns[position]] ^ second[columns[position]]
-    return difference
+@kernel()
+def combine_bins(
+    team: Team, bins: Array, columns: Array, n_bins: Array, numbers: Array, examples: Array
+) -> None:
+    """Append to each row's number its bins in `columns`, as digits of the bases `n_bins`.
 
-
-@host_function
-def find_combinations(
-    bins: Array, columns: Array, table: Array, examples: Array, numbers: Array
-) -> int:
-    """Number the distinct combinations of bins in `columns`, in one pass on the host.
-
-    `numbers` gets each row's combination, and `examples` a row for each. It returns their count, or
-    -1 once `examples` is full. `table` is a hash table, all -1, whose length is a power of two
-    above that of `examples`.
+    `examples[number]` gets any one row that has that number.
     """
-    count = 0
-    for row in range(len(bins)):
-        # Fibonacci hashing multiplies by 2**64 over the golden ratio, and keeps the high bits.
-        own, key = bins[row], np.uint64(0)
-        for position in range(len(columns)):
-            key = (key + np.uint64(own[columns[position]])) * np.uint64(0x9E3779B97F4A7C15)
-        at = np.int64(key >> np.uint64(40)) & (len(table) - 1)
-        while table[at] >= 0 and _differ(own, bins[examples[table[at]]], columns):
-            at = (at + 1) & (len(table) - 1)
-        if table[at] < 0:
-            if count == len(examples):
-                return -1
-            table[at], examples[count] = count, row
-            count += 1
-        numbers[row] = table[at]
-    return count
+    for row in range(first_thread(team), len(bins), all_threads(team)):
+        own, number = bins[np.uint64(row)], wide(numbers[np.uint64(row)])
+        for place in range(len(columns)):
+            number = number * n_bins[place] + own[np.uint64(columns[place])]
+        numbers[np.uint64(row)], examples[np.uint64(number)] = number, row

@@ -18,6 +18,9 @@ from gpu_pfi_kernels.kernel import Array, Team, host_function, kernel, portable,
 MAX_LANES = 384
 """A team has a lane for each tree, up to twelve warps. More trees take several even turns."""
 
+LONGEST_RUN = 16
+"""The most categories that share a descent. Each node on the way compares them all."""
+
 
 class Tables(NamedTuple):
     """The layout of one launch. A column's table has a slot for each of its bins, and one more.
@@ -71,6 +74,15 @@ def find_bin_ranges(nodes: Array, n_bins: Array, parents: Array, bin_ranges: Arr
 
 
 @portable
+def _end_of_run(sets: Array, low: Any, bin_: Any, stop: Any) -> Any:
+    """The end, at `stop` at most, of bins from this one on that a category node sends alike."""
+    side, end = sets[np.uint32(low + bin_)], np.int32(bin_ + 1)
+    while end < stop and end - bin_ < LONGEST_RUN and sets[np.uint32(low + end)] == side:
+        end = np.int32(end + 1)
+    return end
+
+
+@portable
 def _trace_tree(
     team: Team, trees: Trees, tables: Tables, tree: Any, own: Array, memory: Array, stride: Any
 ) -> None:
@@ -79,7 +91,7 @@ def _trace_tree(
     `memory` holds `stride` int32 for each channel of the tree: the slots, then the row's total.
     The first loop finds the row's own leaf. The second follows the same path, and from each `fork`
     descends for the bins `[bin_, end)` and then for the `missing` bin. A descent's leaf serves all
-    bins up to `stop`, the lowest threshold at which it went left.
+    bins up to `stop`, the lowest at which it might have gone another way.
     """
     node = root = trees.roots[np.uint32(tree)]
     while True:
@@ -124,7 +136,7 @@ def _trace_tree(
                 if column == shuffled:
                     value = bin_
                     if span < 0:
-                        stop = np.int32(bin_ + 1)
+                        stop = _end_of_run(trees.sets, low, bin_, stop)
                     elif bin_ < low:
                         stop = min(stop, low)
                 node = child if goes_right(trees.sets, low, span, value) else np.int32(node + 1)

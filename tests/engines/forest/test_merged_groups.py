@@ -1,8 +1,12 @@
 """Groups with few combinations of values, which the forest engine turns into one column."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
+from gpu_pfi.backend.arrays import to_host
+from gpu_pfi.backend.devices import device_of
 from gpu_pfi.engines.forest import costs, launches, merging
 from gpu_pfi.engines.forest import engine as forest
 from tests.support import reference, tree_cases
@@ -26,14 +30,18 @@ def merges(monkeypatch):
     """The first columns of the groups that each attempt merged. It is always judged worth it."""
     found = []
 
-    def merge_groups(packed, bins, features, most_jumps, memory):
-        merged = merging.merge_groups(packed, bins, features, [np.inf] * len(features), memory)
+    def merge_groups(packed, bins, features, most_jumps, *rest):
+        merged = merging.merge_groups(packed, bins, features, [np.inf] * len(features), *rest)
         found.append(merged and sorted(merged.bins))
         return merged
 
     monkeypatch.setattr(forest, "merge_groups", merge_groups)
     times = costs.kernel_nanoseconds
-    monkeypatch.setattr(costs, "kernel_nanoseconds", lambda *given: times(*given) | {"steps": 1})
+
+    def biased(packed, features, n_repeats, gpu):
+        return times(packed, features, n_repeats, gpu) | {"trace" if gpu else "steps": 1}
+
+    monkeypatch.setattr(costs, "kernel_nanoseconds", biased)
     return found
 
 
@@ -57,9 +65,9 @@ def case(library, seed, n_rows=150, n_classes=0, on_edges=False):
     return model.fit(X[:N_FITTED], y[:N_FITTED], **categories), X[N_FITTED:], y[N_FITTED:]
 
 
-def check(model, X, y, groups, metric="mse", kernel="steps"):
+def check(model, X, y, groups, metric="mse", kernel="steps", device="cpu"):
     with forcing(kernel):
-        result = run(model, X, y, "cpu", metric=metric, features=dict(enumerate(groups)))
+        result = run(model, X, y, device, metric=metric, features=dict(enumerate(groups)))
     expected = reference.loop(lambda X: reference.model_score(model, X, y, metric), X, groups)
     reference.assert_matches(result, expected, 1e-5)
     assert result.importances.any()
@@ -67,12 +75,12 @@ def check(model, X, y, groups, metric="mse", kernel="steps"):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm", "RandomForest", "HistGradientBoosting"])
-def test_merged_groups_equal_the_loop_on_every_kernel(library, seed, merges):
+def test_merged_groups_equal_the_loop_on_every_kernel(library, seed, merges, device):
     n_classes = 3 * (seed % 2)
     model, X, y = case(library, seed, n_classes=n_classes)
-    for kernel in FOREST_KERNELS["cpu"]:
-        check(model, X, y, GROUPS, "brier" if n_classes else "mse", kernel)
-    assert len(merges) == len(FOREST_KERNELS["cpu"])
+    for kernel in FOREST_KERNELS[device]:
+        check(model, X, y, GROUPS, "brier" if n_classes else "mse", kernel, device)
+    assert len(merges) == len(FOREST_KERNELS[device])
     assert all(merges)
 
 
@@ -122,10 +130,25 @@ def test_only_groups_with_too_many_combinations_are_left_as_they_are(merges, mon
         check_exact(*case("RandomForest", 1, 40), GROUPS, ["mse"], True, "forest", "cpu")
 
 
-def test_a_one_hot_set_in_shallow_trees_is_merged_unasked():
-    model, X, y = case("RandomForest", 0)
+@pytest.mark.parametrize("most_numbers", [1, 30, 1 << 15])
+def test_combinations_are_numbered_in_order(most_numbers, device, monkeypatch):
+    monkeypatch.setattr(merging, "MOST_NUMBERS", most_numbers)
+    rng, place = np.random.default_rng(most_numbers), device_of(0 if device == "cuda" else None)
+    n_bins, columns = rng.integers(3, 9, size=24), rng.permutation(24)[:20]
+    bins = rng.integers(n_bins, size=(9, 24), dtype=np.int32)[rng.integers(9, size=30)]
+    bins[::2, columns[-1]] = 0
+    expected, inverse = np.unique(bins[:, columns], axis=0, return_inverse=True)
+    find = partial(merging._combinations, place.put(bins), columns, n_bins, device=place)
+    combinations, numbers = find(len(expected), 1 << 20)
+    np.testing.assert_array_equal(combinations, expected)
+    np.testing.assert_array_equal(to_host(numbers), inverse.ravel())
+    assert find(len(expected) - 1, 1 << 20) is find(len(expected), 64) is None
+
+
+def test_a_one_hot_set_in_shallow_trees_is_merged_unasked(device, n_rows=150):
+    model, X, y = case("RandomForest", 0, n_rows)
     groups = [GROUPS[0], *([column] for column in range(5))]
-    with taking("steps"), calls_of(launches, "plan_walk") as walks:
-        result = run(model, X, y, "cpu", features=dict(enumerate(groups)), n_repeats=10)
+    with taking(FOREST_KERNELS[device][0]), calls_of(launches, "plan_walk") as walks:
+        result = run(model, X, y, device, features=dict(enumerate(groups)), n_repeats=10)
     assert not walks
     reference.assert_matches(result, squared_errors(model, X, y, groups, 10), 1e-5)
