@@ -66,7 +66,18 @@ _NOT_ROW_BY_ROW = ("NMF", "MiniBatchNMF", "PatchExtractor")
 
 def library_of(thing: object) -> str:
     """The top-level package that defines a function or an object's class."""
+    if is_proxy(thing):
+        return "cuml"
     return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
+def is_proxy(thing: object) -> bool:
+    """Whether it is a class of cuml.accel, or an instance of one.
+
+    These take the module and name of a scikit-learn class, but fit and predict as cuML does.
+    """
+    proxies = sys.modules.get("cuml.accel.estimator_proxy")
+    return proxies is not None and bool(proxies.is_proxy(thing))
 
 
 def exact_name(model: object) -> str:
