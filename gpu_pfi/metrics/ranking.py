@@ -41,10 +41,11 @@ class Ranking(WholeScorer):
         # Each class's rows are one stretch of this order, and the rest are the two around it.
         self._by_class = self.device.xp.argsort(targets.truth[0], kind="stable")
         counts = self.device.xp.bincount(targets.truth[0], None, len(targets.classes))
-        self.resident_bytes = 16 * targets.n_rows
+        self.resident_bytes = 8 * targets.n_rows
         if self.device.xp is np and not len(targets.weights):
-            # NumPy sorts in place, and equal weights need no order.
-            self.bytes_per_prediction = 24
+            # NumPy sorts in place, and equal weights need no order. With two classes, the other
+            # rows are a stretch of `_by_class` and need no copy.
+            self.bytes_per_prediction = 16 if len(present) == 2 else 24
         self._edges = [0, *counts.cumsum().tolist()]
 
     def scores(self, predictions: Array) -> Array:
@@ -61,8 +62,11 @@ class Ranking(WholeScorer):
 
     def _sorted(self, scores: Array, position: int) -> tuple[Sorted, Sorted]:
         start, stop = self._edges[position : position + 2]
-        others = self.device.xp.concatenate([self._by_class[:start], self._by_class[stop:]])
-        own = self._by_class[start:stop]
+        order = self._by_class
+        before, own, after = order[:start], order[start:stop], order[stop:]
+        others = after if not start else before
+        if len(before) and len(after):
+            others = self.device.xp.concatenate([before, after])
         return self._sorted_rows(scores, own), self._sorted_rows(scores, others)
 
     def _sorted_rows(self, scores: Array, rows: Array) -> Sorted:
