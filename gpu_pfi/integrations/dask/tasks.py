@@ -56,4 +56,6 @@ class Tasks(ExitStack):
         self.callback(self.cancel)  # first, as tasks need the plugin
 
     def cancel(self) -> None:
-        self.client.cancel(list(self._futures))
+        # `Client.cancel` drops the client's connection if it meets a task that has no future left.
+        for future in list(self._futures):
+            future.release()
