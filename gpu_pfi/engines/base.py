@@ -192,6 +192,13 @@ class Engine(ABC):
         """Roughly what each pass over the rows costs a row, however few its variants."""
         return 0.0
 
+    def narrowed(self, donors: Donors) -> "Engine | None":
+        """A form of it for many sweeps over all rows, each with few features, if it has one.
+
+        That must be given the baseline first, and all of its rows before any later set of variants.
+        """
+        return None
+
     @abstractmethod
     def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
         """Prepare for these variants. Threads share the function that this returns."""

@@ -5,19 +5,23 @@ fastest. `gpu_pfi_kernels.forest` says why that gives the model's own answers.
 """
 
 import math
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.backend.devices import Device
 from gpu_pfi.data.dense import joint_codes, value_codes
-from gpu_pfi.engines.base import Job, Tile, distinct_codes, unless_memory_runs_out
+from gpu_pfi.engines.base import Engine, Job, Tile, distinct_codes, unless_memory_runs_out
 from gpu_pfi.engines.covering import UNMIXED, BinExamples, Examples, joined
 from gpu_pfi.engines.encoded import Encoded
 from gpu_pfi.engines.forest import costs, launches
 from gpu_pfi.engines.forest.merging import merge_groups
+from gpu_pfi.engines.forest.narrow import NarrowEngine
 from gpu_pfi.engines.forest.packing import Packed, pack
 from gpu_pfi.engines.launch_limit import in_parts, rows_in_a_launch
 from gpu_pfi.engines.margins import Fill, MarginEngine
@@ -194,27 +198,66 @@ class ForestEngine(MarginEngine):
             )
         return plan
 
-    def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
-        device, workspace, trees, packed = self.device, self.workspace, self._trees, self._packed
+    def summer(
+        self, variants: Variants, sources: HostArray, exact: bool
+    ) -> Callable[[Array, int, Array, int], Array]:
+        """From bins, a first row, donors and a row count, int32 (variants, channels, rows)."""
+        device, workspace, trees = self.device, self.workspace, self._trees
         kernel = self.kernel(exact)
         plan = self._plan(kernel, variants, sources)
 
-        def fill(bins: Array, first_row: int, donors: Array, margins: Array) -> None:
-            n_variants, _, n_rows = margins.shape
-            shape = n_variants, packed.n_channels, n_rows
+        def sum_trees(bins: Array, first_row: int, donors: Array, n_rows: int) -> Array:
+            shape = len(variants), self._packed.n_channels, n_rows
             sums = workspace.array("sums", shape if kernel == "steps" else shape[::-1], np.int32)
             for launch in plan:
                 device.wait()  # Ctrl-C would otherwise wait for a whole queue of launches.
                 launch(trees, bins, first_row, donors, sums)
-            arguments = sums, self._scales, self._divisor, margins
-            if kernel == "steps":
-                device.run(to_margins, n_variants, *arguments)
-            else:
-                n_squares = math.ceil(n_variants / SIDE) * math.ceil(n_rows / SIDE)
-                shared = SQUARE * packed.n_channels // self.n_outputs
-                device.run(transpose_to_margins, n_squares, *arguments, shared=shared)
+            return sums if kernel == "steps" else sums.T
 
-        return in_parts(fill, self.most_rows(len(variants), exact), device, workspace)
+        return sum_trees
+
+    def scale(self, sums: Array, margins: Array, exact: bool) -> None:
+        """Turn the sums of `summer` into margins."""
+        (n_variants, n_channels, n_rows), rest = sums.shape, (self._scales, self._divisor, margins)
+        if self.kernel(exact) == "steps":
+            self.device.run(to_margins, n_variants, sums, *rest)
+        else:
+            n_squares = math.ceil(n_variants / SIDE) * math.ceil(n_rows / SIDE)
+            shared = SQUARE * n_channels // self.n_outputs
+            self.device.run(transpose_to_margins, n_squares, sums.T, *rest, shared=shared)
+
+    def filler(self, variants: Variants, sources: HostArray, exact: bool) -> Fill:
+        sum_trees = self.summer(variants, sources, exact)
+
+        def fill(bins: Array, first_row: int, donors: Array, margins: Array) -> None:
+            self.scale(sum_trees(bins, first_row, donors, margins.shape[2]), margins, exact)
+
+        return in_parts(fill, self.most_rows(len(variants), exact), self.device, self.workspace)
+
+    def narrowed(self, donors: Donors) -> Engine:
+        return NarrowEngine(self, donors, self._packed, self._columns)
+
+    def with_trees(self, packed: Packed) -> Self:
+        """A copy that runs other trees on the same bins."""
+        other, put = copy(self), self.device.put
+        other._packed, other._trees = packed, Trees(*map(put, packed.trees))
+        return other
+
+    def binner(self, columns: HostArray) -> Callable[[slice], Array]:
+        """What finds some rows' bins in only these columns of the bin table."""
+        device, packed = self.device, self._packed
+        encode, _ = self.encoder(packed.columns[columns])
+        cuts = [packed.cuts[packed.first_cut[c] : packed.first_cut[c + 1]] for c in columns]
+        arrays = np.concatenate(cuts), np.cumsum([0, *map(len, cuts)]), np.zeros(len(cuts), "i4")
+        tables = tuple(map(device.put, arrays))
+
+        def find(rows: slice) -> Array:
+            values = device.put(encode(self.job.table.view(rows)))
+            bins = device.xp.empty(values.shape, np.int32)
+            _find_bins(device, tables, values, bins)
+            return bins
+
+        return find
 
     def few_values(self, feature: int) -> bool:
         return len(self._columns[feature]) == 1
