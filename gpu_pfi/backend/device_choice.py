@@ -11,8 +11,8 @@ from gpu_pfi.errors import warn_of_fallback
 from gpu_pfi_kernels.permutations import permute
 
 INSTALL = (
-    'Install CuPy and numba-cuda with: pip install "numba-cuda[cu13]" "cupy-cuda13x[ctk]" '
-    "(cu12 and cuda12x for a CUDA 12 driver)"
+    'Install CuPy and numba-cuda by running pip install ".[cuda13]" in a clone of gpu_pfi '
+    '(".[cuda12]" for a CUDA 12 driver)'
 )
 
 SMALLEST_GPU_JOB = 500_000
