@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gpu_pfi.backend.allocators import pooled, using
 from gpu_pfi.backend.arrays import Array, to_current_gpu, to_host
 from gpu_pfi.backend.cgroups import memory_within_limits
 from gpu_pfi_kernels.kernel import Kernel
@@ -92,8 +93,12 @@ class Device:
         """Held by the calling thread while it works on this device."""
         yield
 
+    def allocator(self) -> Any:
+        """The calling thread's, for its workers to use."""
+        return None
+
     @contextmanager
-    def own_stream(self) -> Iterator[None]:
+    def own_stream(self, allocator: Any) -> Iterator[None]:
         """Held by a worker thread for one task, which is complete when the block ends."""
         yield
 
@@ -189,11 +194,14 @@ class Gpu(Device):
         # cuDF and cuML ignore CuPy's current stream, but keep in order with the default one.
         with self.xp.cuda.Device(self.index):
             self.wait()  # the user's own stream may still be writing the data
-            with self.xp.cuda.Stream.null:
+            with self.xp.cuda.Stream.null, pooled(self.xp):
                 yield
 
+    def allocator(self) -> Any:
+        return self.xp.cuda.get_allocator()
+
     @contextmanager
-    def own_stream(self) -> Iterator[None]:
+    def own_stream(self, allocator: Any) -> Iterator[None]:
         # A stream for each task lets its copies overlap another's kernels. Streams are reused, as
         # CuPy keeps freed memory for the stream that it was used on.
         idle = _IDLE_STREAMS[self.index]
@@ -203,7 +211,7 @@ class Gpu(Device):
             except IndexError:
                 stream = self.xp.cuda.Stream(non_blocking=True)
             try:
-                with stream:
+                with stream, using(self.xp, allocator):
                     yield
             finally:
                 stream.synchronize()

@@ -27,8 +27,10 @@ def in_order(
         yield from map(work, tasks)
         return
 
+    allocator = device.allocator()
+
     def complete(task: Task) -> Answer:
-        with device.own_stream():
+        with device.own_stream(allocator):
             return work(task)
 
     # scikit-learn keeps its settings for each thread, and some change what a pipeline returns.

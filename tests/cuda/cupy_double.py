@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -73,7 +74,7 @@ class Stream(contextlib.nullcontext):
         pass
 
 
-Stream.null = Stream()
+Stream.null, Stream.ptds = Stream(), Stream()
 
 
 class ndarray:
@@ -151,10 +152,58 @@ def empty_like(array, dtype=None):
     return empty(array.shape, dtype or array.dtype)
 
 
+class MemoryPool:
+    def malloc(self, size):
+        raise NotImplementedError("Arrays are in host memory. Only the choice of it is followed.")
+
+    def free_bytes(self):
+        return 0
+
+    def get_limit(self):
+        return 0
+
+    def free_all_blocks(self):
+        pass
+
+
+_pool = MemoryPool()
+_process, _thread = SimpleNamespace(allocator=_pool.malloc), threading.local()
+
+
 def get_default_memory_pool():
-    return SimpleNamespace(free_bytes=lambda: 0, get_limit=lambda: 0)
+    return _pool
+
+
+def _get_allocator():
+    return getattr(_thread, "allocator", None) or _process.allocator
+
+
+def _set_allocator(allocator):
+    if getattr(_thread, "allocator", None):
+        raise ValueError("The global allocator cannot change inside `using_allocator`.")
+    _process.allocator = allocator
+
+
+@contextlib.contextmanager
+def _using_allocator(allocator):
+    previous, _thread.allocator = getattr(_thread, "allocator", None), allocator
+    try:
+        yield
+    finally:
+        _thread.allocator = previous
+
+
+def is_available():
+    return True
 
 
 cuda = SimpleNamespace(
-    Device=Device, Stream=Stream, is_available=lambda: True, get_current_stream=Stream
+    Device=Device,
+    Stream=Stream,
+    MemoryPool=MemoryPool,
+    is_available=is_available,
+    get_current_stream=Stream,
+    get_allocator=_get_allocator,
+    set_allocator=_set_allocator,
+    using_allocator=_using_allocator,
 )
