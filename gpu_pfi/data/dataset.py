@@ -95,15 +95,15 @@ class Dataset:
         return self.keep("table", Device(), self.table.on_host)
 
     def table_on(self, device: Device, budget: Budget) -> Table:
-        """The table where a device reads it best. Data too large for a GPU stays on the host."""
+        """The table where a device reads it best. If a copy is too large, it stays as it is."""
         table = self.table
         if not isinstance(device, Gpu):
             return self.table_on_host()
-        size = table.n_rows * table.row_bytes
-        if table.gpu_index is None and size > budget.spare and ("table", device) not in self._kept:
+        size, can_stay = table.bytes_on(device.index), table.gpu_index in (None, device.index)
+        if can_stay and size > budget.spare and ("table", device) not in self._kept:
             return table
         moved = self.keep("table", device, table.on_gpu)
-        if moved.gpu_index != table.gpu_index and not budget.try_reserve(size):
+        if moved is not table and not budget.try_reserve(size):
             budget.reserve(size)
         return moved
 

@@ -20,14 +20,17 @@ from gpu_pfi.backend.arrays import (
     HostArray,
     is_instance,
     namespace,
+    on_gpu,
     sole_dtype,
     to_device_of,
 )
 from gpu_pfi.data.conversion import (
     column_names,
+    frame_series,
     parts_of,
     series_values,
     stack_columns,
+    too_large_for_float,
     without_string_views,
 )
 from gpu_pfi.data.dense import (
@@ -181,6 +184,19 @@ class _FrameTable(Table):
         sources = dict(zip(columns.tolist(), map(self._tiled, donors.T), strict=True))
         base = self._copy(self._tiled(rows), False)
         return frame_table(self._replace(base, sources), self._lone)
+
+    def bytes_on(self, gpu_index: int) -> int:
+        if self._array_dtype is None:
+            return 0
+        return self.n_rows * len(self.names) * self._array_dtype.itemsize
+
+    @cached_property
+    def _array_dtype(self) -> np.dtype[Any] | None:
+        """That of the frame as one array, which one column can widen; None unless numeric."""
+        if not self._all_numeric():
+            return None
+        head = self._rows(slice(0, 1))
+        return np.result_type(*{series_values(each).dtype for each in frame_series(head)})
 
     def on_gpu(self) -> Table:
         if not self._all_numeric():
@@ -397,8 +413,27 @@ class _CudfTable(_IndexedTable):
             return frame_table(self._frame.to_pandas(), self._lone)
 
     def on_gpu(self) -> Table:
+        """Fill the array a column at a time, so that no second copy of the frame is held."""
         self._require_own_gpu()
-        return super().on_gpu()
+        if (dtype := self._array_dtype) is None:
+            return self
+        values = sys.modules["cupy"].empty((len(self.names), self.n_rows), dtype)
+        for position in range(len(self.names)):
+            column = self.column(position)
+            if not on_gpu(column) or (dtype.kind == "f" and too_large_for_float(column)):
+                return self
+            values[position] = column
+        return DenseTable(values.T, names=self.names)
+
+    @cached_property
+    def _array_dtype(self) -> np.dtype[Any] | None:
+        if not self._all_numeric():
+            return None
+        dtypes = set()
+        for series in frame_series(self._frame):
+            dtype = getattr(series.dtype, "numpy_dtype", series.dtype)
+            dtypes.add(np.float64 if series.null_count and dtype.kind != "f" else dtype)
+        return np.result_type(*dtypes)
 
     def _tiled(self, rows: Rows, copies: int = 1) -> Array:
         self._require_own_gpu()

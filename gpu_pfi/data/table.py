@@ -113,6 +113,10 @@ class Table(ABC):
         """The table for a model that cannot read GPU memory; itself if it is on the host."""
         return self
 
+    def bytes_on(self, gpu_index: int) -> int:
+        """About what `on_gpu` allocates on this GPU, if it makes a copy."""
+        return 0 if gpu_index == self.gpu_index else self.n_rows * self.row_bytes
+
     def on_gpu(self) -> "Table":
         """The table for a model that takes CuPy arrays, on the current GPU.
 
