@@ -1,6 +1,7 @@
 """cuML's estimators and nvForest's forests, which work on streams of their own."""
 
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 from gpu_pfi.backend.arrays import is_instance, to_current_gpu
@@ -24,7 +25,10 @@ class CumlEstimator(Estimator):
             return super()._call(X, output)
         cuda = sys.modules["cupy"].cuda
         cuda.get_current_stream().synchronize()
-        predictions = super()._call(X, output)
+        # cuML answers in the container of its input, and CuPy holds no text.
+        is_text = output == "label" and self.classes is not None and self.classes.dtype.kind in "OU"
+        with sys.modules["cuml"].using_output_type("numpy") if is_text else nullcontext():
+            predictions = super()._call(X, output)
         cuda.Stream.ptds.synchronize()  # cuML leaves its last steps queued on this stream.
         return predictions
 

@@ -34,6 +34,7 @@ from gpu_pfi.models.recognition import exact_name
 
 _FAMILIES = (
     "catboost",
+    "cuml",
     "lightgbm",
     "sklearn_histogram",
     "sklearn_kernels",
