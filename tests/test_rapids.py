@@ -11,6 +11,7 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 
 import gpu_pfi
+from gpu_pfi.backend.allocators import from_pool
 from gpu_pfi.backend.arrays import to_host
 from gpu_pfi.backend.devices import Gpu
 from gpu_pfi.backend.memory import Budget
@@ -115,10 +116,18 @@ def allocators_in_a_run():
 
 
 def test_arrays_are_pooled_after_cudf_is_imported(cudf, cupy):
-    before, pool = cupy.cuda.get_allocator(), cupy.get_default_memory_pool()
+    before = cupy.cuda.get_allocator()
     assert before is sys.modules["rmm.allocators.cupy"].rmm_cupy_allocator
-    assert allocators_in_a_run() == (pool.malloc, pool.malloc)
+    assert allocators_in_a_run() == (from_pool, from_pool)
     assert cupy.cuda.get_allocator() is before
+
+
+def test_the_copy_of_x_is_not_left_to_the_pool(cudf, cupy, monkeypatch):
+    data, seen = Dataset.checked(X, Y, Options()), []
+    monkeypatch.setattr(data.table, "on_gpu", lambda: seen.append(cupy.cuda.get_allocator()))
+    with Gpu(0).active():
+        data.table_on(Gpu(0), Budget(1 << 20))
+    assert seen == [cupy.cuda.get_allocator()]
 
 
 def test_the_users_own_allocator_is_kept(cudf, cupy):

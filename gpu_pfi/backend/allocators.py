@@ -12,12 +12,23 @@ def pooled(cupy: Any) -> Iterator[None]:
     if not _is_rapids_default(cupy.cuda.get_allocator()):
         yield
         return
-    pool = cupy.get_default_memory_pool()
     try:
-        with cupy.cuda.using_allocator(pool.malloc):
+        with cupy.cuda.using_allocator(from_pool):
             yield
     finally:
-        pool.free_all_blocks()  # cuDF and cuML cannot use what the pool holds.
+        cupy.get_default_memory_pool().free_all_blocks()  # cuDF and cuML cannot use those blocks.
+
+
+def from_pool(size: int) -> Any:
+    """The allocator of `pooled`, which can be told from the user's own choice of that pool."""
+    return sys.modules["cupy"].get_default_memory_pool().malloc(size)
+
+
+def unpooled(cupy: Any) -> AbstractContextManager[object]:
+    """Undo `pooled` for a large array that outlives it, whose memory would stay in the pool."""
+    if cupy.cuda.get_allocator() is not from_pool:
+        return nullcontext()
+    return using(cupy, sys.modules["rmm.allocators.cupy"].rmm_cupy_allocator)
 
 
 def using(cupy: Any, allocator: Any) -> AbstractContextManager[object]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from gpu_pfi.backend.allocators import unpooled
 from gpu_pfi.backend.arrays import HostArray
 from gpu_pfi.backend.devices import Device, Gpu, device_of
 from gpu_pfi.backend.memory import Budget
@@ -102,7 +103,8 @@ class Dataset:
         size, can_stay = table.bytes_on(device.index), table.gpu_index in (None, device.index)
         if can_stay and size > budget.spare and ("table", device) not in self._kept:
             return table
-        moved = self.keep("table", device, table.on_gpu)
+        with unpooled(device.xp):
+            moved = self.keep("table", device, table.on_gpu)
         if moved is not table and not budget.try_reserve(size):
             budget.reserve(size)
         return moved
