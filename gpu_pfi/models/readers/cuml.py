@@ -101,7 +101,7 @@ def _leaf_values(field: Callable[[str], HostArray], width: int) -> HostArray:
     if width == 1:
         return field("leaf_value")[is_leaf, None]
     starts = field("leaf_vector_begin")[is_leaf, None].astype(np.intp)
-    return field("leaf_vector")[starts + np.arange(width)]
+    return np.asarray(field("leaf_vector")[starts + np.arange(width)])
 
 
 def _read(reader: Reader, model: Any) -> Form:
