@@ -199,6 +199,14 @@ class Engine(ABC):
         """
         return None
 
+    def binned_rows(self) -> Array | None:
+        """The table as small integers, if those mean the same to its engine for any other rows."""
+        return None
+
+    def on_bins(self, bins: Array) -> "Engine":
+        """A copy whose table is what such engines gave as `binned_rows`."""
+        raise NotImplementedError("It has no binned rows.")
+
     @abstractmethod
     def predictor(self, variants: Variants, sources: HostArray, exact: bool) -> Predict:
         """Prepare for these variants. Threads share the function that this returns."""

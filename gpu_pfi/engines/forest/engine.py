@@ -15,7 +15,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.backend.devices import Device
-from gpu_pfi.data.dense import joint_codes, value_codes
+from gpu_pfi.data.dense import DenseTable, joint_codes, value_codes
 from gpu_pfi.engines.base import Engine, Job, Tile, distinct_codes, unless_memory_runs_out
 from gpu_pfi.engines.covering import UNMIXED, BinExamples, Examples, joined
 from gpu_pfi.engines.encoded import Encoded
@@ -258,6 +258,26 @@ class ForestEngine(MarginEngine):
             return bins
 
         return find
+
+    def binned_rows(self) -> Array | None:
+        # How groups merge, and which column a step's output follows, depend on the rows.
+        has_groups = any(len(group) > 1 for group in self.groups)
+        if has_groups or self.owners_were_run or self.job.original is not None:
+            return None
+        dtype = np.min_scalar_type(int(np.diff(self._packed.first_cut).max()) + 1)
+        bins = self.device.xp.empty((self.job.table.n_rows, self.encoded.width), dtype)
+        for rows, piece in self.encoded.pieces():
+            bins[rows] = piece
+        return bins
+
+    def on_bins(self, bins: Array) -> Self:
+        other, whole = copy(self), self.device.put(bins, np.int32)
+        other.job = replace(self.job, table=DenseTable(whole), budget=self.job.budget.copy())
+        other.job.budget.reserve(whole.nbytes)
+        other.encoded = copy(self.encoded)
+        other.encoded.whole = whole
+        other._n_bins = np.diff(self._packed.first_cut) + 2  # Any column may have missing values.
+        return other
 
     def few_values(self, feature: int) -> bool:
         return len(self._columns[feature]) == 1
