@@ -19,7 +19,7 @@ from gpu_pfi.backend.threads import blocks, in_order
 from gpu_pfi.data.partition import strata_of
 from gpu_pfi.engines.base import Engine, Predict, Predictions, Tile
 from gpu_pfi.errors import is_out_of_memory
-from gpu_pfi.execution.tiling import Plan, make_plan, split_variants
+from gpu_pfi.execution.tiling import Plan, make_plan, narrowed, split_variants
 from gpu_pfi.inference.row_effects import RowEffects, RowTally
 from gpu_pfi.metrics.base import RowLosses, Scorer, SumScorer, WholeScorer
 from gpu_pfi.shuffles.donors import Donors, Draw, EveryRow, EveryValue, Variants
@@ -89,9 +89,12 @@ def accumulate(
     while True:
         try:
             plan = make_plan(engine, donors, scorers, len(variants), n_rows)
-            _log_pass(engine, engine.kernel(donors.exact), plan.tile, plan.threads)
-            with engine.running(plan.threads):
-                return _Pass(engine, donors, scorers, plan, variants, rows).run(advance)
+            runner = engine
+            if n_rows == scorers[0].targets.n_rows:
+                runner, plan = narrowed(engine, donors, scorers, plan, len(variants))
+            _log_pass(runner, runner.kernel(donors.exact), plan.tile, plan.threads)
+            with runner.running(plan.threads):
+                return _Pass(runner, donors, scorers, plan, variants, rows).run(advance)
         except Exception as error:
             if not _make_room(engine, error, n_rows, len(variants)):
                 raise
@@ -205,7 +208,7 @@ class _Pass:
     def run(self, advance: Callable[[int], object]) -> Totals:
         plan, device, threads, kept = self._plan, self._engine.device, self._plan.threads, []
         has_all_rows = self._rows == slice(0, self._scorers[0].targets.n_rows)
-        for stretch in split_variants(self._variants, plan.gathered):
+        for stretch in plan.stretches(self._variants):
             self._first_gathered = stretch.start
             alone = int(self._engine.baseline_alone and self._variants.feature[stretch.start] < 0)
             rest = slice(stretch.start + alone, stretch.stop)
@@ -271,7 +274,7 @@ class _Pass:
 
     def _baseline_first(self, parts: list[slice]) -> list[list[slice]]:
         """Rows' changes are taken from their baseline, which must be complete by then."""
-        if self._tallies and parts[0].start == 0 and parts[1:]:
+        if (self._tallies or self._plan.narrow) and parts[0].start == 0 and parts[1:]:
             return [parts[:1], parts[1:]]
         return [parts]
 

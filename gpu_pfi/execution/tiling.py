@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from gpu_pfi.backend.memory import TooLittleMemory
 from gpu_pfi.backend.threads import blocks
 from gpu_pfi.engines.base import Engine, Tile
 from gpu_pfi.inference.dependence import Dependence
@@ -39,6 +41,15 @@ class Plan(NamedTuple):
 
     scoring_threads: int
 
+    narrow: bool = False
+    """Whether it is for an engine from `Engine.narrowed`."""
+
+    def stretches(self, variants: Variants) -> list[slice]:
+        """The sets of variants that are gathered, each in a sweep over the rows."""
+        if self.narrow:  # Most of its time goes to reading the rows, so every sweep is full.
+            return blocks(len(variants), self.gathered)
+        return split_variants(variants, self.gathered)
+
 
 def features_in_a_pass(engine: Engine, donors: Donors, scorers: Sequence[Scorer]) -> int:
     """Reserve room for some features' sums and rows' effects, and return how many."""
@@ -59,8 +70,9 @@ def features_in_a_pass(engine: Engine, donors: Donors, scorers: Sequence[Scorer]
 
 
 def make_plan(
-    engine: Engine, donors: Donors, scorers: Sequence[Scorer], n_variants: int, n_rows: int
-) -> Plan:
+    engine: Engine, donors: Donors, scorers: Sequence[Scorer], n_variants: int, n_rows: int,
+    narrow: bool = False,
+) -> Plan:  # fmt: skip
     """The engine's best tile, shrunk until it fits: in rows, then variants, then threads."""
     job, budget = engine.job, engine.job.budget.copy()
     tile, threads = engine.best_tile(n_variants, donors), engine.threads(n_variants * n_rows)
@@ -82,7 +94,15 @@ def make_plan(
             min(donors.n_repeats + 1, 16),
             at_once,
         )
-        gathered = budget.reserve_items(kept + donors.bytes_per_variant, min(most, n_variants))
+        each, most = kept + donors.bytes_per_variant, min(most, n_variants)
+        gathered = budget.reserve_items(each, most)
+        if narrow:  # Nothing asks for memory after this but the tiles.
+            workable = Tile(2 * gathered, min(4 * WORKABLE_ROWS, n_rows))
+            tiles = max(budget.left // 4, engine.tile_bytes(workable, donors) * max(threads, 1))
+            more = int(max(min(most - gathered, (budget.left - tiles) // each), 0))
+            budget.reserve(more * each)
+            gathered += more
+            tile = engine.best_tile(gathered, donors)
         tile = Tile(min(tile.variants, gathered), tile.rows)
 
     summing = [scorer for scorer in scorers if isinstance(scorer, SumScorer)]
@@ -109,7 +129,18 @@ def make_plan(
         else:
             tile = Tile(1, max(tile.rows, min(WORKABLE_ROWS, n_rows)))
             budget.require(needed())
-    return Plan(tile, threads, gathered, scored, scoring_threads)
+    return Plan(tile, threads, gathered, scored, scoring_threads, narrow)
+
+
+def narrowed(
+    engine: Engine, donors: Donors, scorers: Sequence[Scorer], plan: Plan, n_variants: int
+) -> tuple[Engine, Plan]:
+    """Where memory is so short that it takes many sweeps, the engine's form for those."""
+    is_short = 2 * plan.gathered < min(n_variants, _worth_keeping(engine, SORT_NANOSECONDS))
+    if is_short and (narrow := engine.narrowed(donors)):
+        with suppress(TooLittleMemory):
+            return narrow, make_plan(narrow, donors, scorers, n_variants, donors.n_rows, True)
+    return engine, plan
 
 
 def _worth_keeping(engine: Engine, nanoseconds: float) -> float:
