@@ -5,6 +5,7 @@ import threading
 import time
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import gpu_pfi
 from tests.support import reference
+from tests.support.paths import calls_of
 
 distributed = pytest.importorskip("distributed")
 
@@ -26,7 +28,8 @@ import dask  # noqa: E402
 import dask.array as da  # noqa: E402
 import dask.dataframe as dd  # noqa: E402
 
-from gpu_pfi.integrations.dask import permutation_importance  # noqa: E402
+from gpu_pfi.integrations.dask import cluster, permutation_importance  # noqa: E402
+from gpu_pfi.integrations.dask.tasks import Tasks  # noqa: E402
 
 pytestmark = pytest.mark.xdist_group("dask")
 
@@ -47,8 +50,8 @@ def client():
             host="127.0.0.1",
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # its usual port may be taken
-        ) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
+        ) as workers,
+        distributed.Client(workers, set_as_default=False) as client,
     ):
         yield client
 
@@ -115,6 +118,54 @@ def test_sorted_uneven_and_empty_partitions_give_the_plain_loops_scores(client, 
     )
     reference.assert_matches(found["r2"], expected, 1e-6)
     assert found["r2"].engine == "forest"
+
+
+@pytest.mark.parametrize("sends_all", [True, False])
+@pytest.mark.parametrize("sent", ["bins", "groups", "linear", "stacked"])
+def test_rows_travel_once_or_for_each_repeat_and_as_bins_for_trees(client, data, sent, sends_all):
+    X, y, weights = data
+    X, labels, options = X.copy(), y > 0, {"metric": ["auc", "logloss"]}
+    if sent == "linear":
+        model = LogisticRegression().fit(X, labels)
+    else:
+        X[1003:1006, 0] = np.nan  # in one partition, and not in the sample
+        model = forest(RandomForestClassifier, X, labels)
+    if sent == "groups":
+        options["features"] = {"one": [0], "two": [1, 2]}
+    options["engine"] = "stacked" if sent == "stacked" else "auto"
+    allowed = cluster._Run._sends_all
+    with (
+        mock.patch.object(cluster._Run, "_sends_all", lambda *given: sends_all and allowed(*given)),
+        calls_of(Tasks, "submit") as submitted,
+    ):
+        check(client, model, X, labels, weights, **options)
+    ran = {function.__name__ for _, function, *_ in submitted}
+    assert ("bin_rows" in ran, "shuffle" in ran) == (sent == "bins", not sends_all)
+
+
+def test_bins_of_a_frames_categories_and_more_bins_than_a_byte_holds(client, data):
+    lightgbm, (X, y, _) = pytest.importorskip("lightgbm"), data
+    level = np.array(list("dcba"))[np.digitize(y + X[:, 3] / 4, [-2, 0, 2])]
+    frame = pd.DataFrame({"x": y + np.sin(np.arange(N_ROWS)), "level": level})
+    spread = as_frame(frame, lambda part: part.astype({"level": "category"}))
+    whole = spread.compute(scheduler="sync")
+    settings = {"num_leaves": 400, "min_child_samples": 1, "max_bin": 500, "verbose": -1}
+    model = lightgbm.LGBMRegressor(n_estimators=3, n_jobs=1, **settings).fit(whole, y)
+    with calls_of(cluster._Run, "_send_bins") as runs:
+        found = permutation_importance(model, spread, y, client=client, **OPTIONS)
+    assert runs[0][0].trial.bins == (2, 2)
+    assert_same(found, gpu_pfi.permutation_importance(model, whole, y, **OPTIONS))
+
+
+def test_a_call_on_sampled_rows_leaves_the_client_connected(client, data):
+    X, y, _ = data
+    model = Ridge().fit(X, y)
+    sent = client.scatter(X, hash=False)
+    spread = da.from_delayed(sent, X.shape, X.dtype)
+    for n_samples in 100, None:
+        options = OPTIONS | {"n_samples": n_samples}
+        found = permutation_importance(model, spread, y, client=client, **options)
+        assert_same(found, gpu_pfi.permutation_importance(model, X, y, **options))
 
 
 @pytest.mark.parametrize("kind", ["forest", "linear", "stacked"])

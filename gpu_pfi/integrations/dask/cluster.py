@@ -136,10 +136,35 @@ class _Run:
     def __post_init__(self) -> None:
         self._settings, self._workers = self.trial.settings, self.tasks.workers()
         self._budget = Budget(self._settings.limit or 0, 1 - ENGINE_SHARE)
-        # A worker holds the batches of a few steps, coming and going, and two copies of one.
-        row_bytes = self.data.table.row_bytes + 16
-        self._budget.require(16 * FEWEST_ROWS * row_bytes)
-        self._room = min(self._budget.fitting(4 * row_bytes), LARGEST_STEP // row_bytes)
+        # The rows that travel are those of X, until `_send_bins` puts bins in their place.
+        self._sent, self._row_bytes = self.partitions.X, self.data.table.row_bytes
+        self._budget.require(16 * FEWEST_ROWS * (self._row_bytes + 16))
+        self._sample: Future | None = None
+
+    @property
+    def _room(self) -> int:
+        """The rows in a step. A worker holds the batches of a few, and two copies of one."""
+        each = self._row_bytes + 16
+        return min(self._budget.fitting(4 * each), LARGEST_STEP // each)
+
+    def _send_bins(self) -> None:
+        """Have each row binned and checked once, where it is, if the bins can be kept there."""
+        if self.trial.bins is None:
+            return
+        X, (width, bin_bytes) = self.partitions.X, self.trial.bins
+        # A worker's engine holds the bins of a step as int32, in about as much room again.
+        row_bytes = width * max(bin_bytes, 2)
+        fits = self._budget.spare >= 16 * FEWEST_ROWS * (row_bytes + 16)
+        if fits and self._budget.try_reserve(X.most_held() * width * bin_bytes):
+            self._sent = X.mapped(worker.bin_rows, self._room, self._settings)
+            self._row_bytes, self._sample = row_bytes, self.partitions.sample
+
+    def _sends_all(self, n_repeats: int) -> bool:
+        """Whether a worker gets each row once, since it would get most rows as donors anyway."""
+        n_workers = len(self._workers)
+        # It holds the partitions, their joined copy, and the positions of its rows' donors.
+        each = 2 * self._row_bytes + math.ceil(8 * n_repeats / n_workers)
+        return n_workers <= 1 + n_repeats and self.data.n_rows <= self._budget.fitting(each)
 
     def scores(self) -> list[HostArray]:
         """For each scorer, the baseline, then each used feature's score in each repeat."""
@@ -150,6 +175,7 @@ class _Run:
 
     def _shuffled(self) -> list[HostArray]:
         used, n_repeats = self.trial.used, self.data.options.n_repeats
+        self._send_bins()
         most = self._most_variants(len(used) * n_repeats)
         n_features = max(1, min(len(used), most))
         # Dividing the repeats sends no donor twice, so features are divided only if need be.
@@ -175,10 +201,12 @@ class _Run:
     def _pass(self, features: HostArray, repeats: HostArray) -> Totals:
         """Workers take stretches of rows in turn. Then, for a metric that needs all rows, each
         collects the predictions of some variants."""
-        parts, submit, workers = self.partitions, self.tasks.submit, self._workers
+        parts, sent, submit, workers = self.partitions, self._sent, self.tasks.submit, self._workers
         n_rows, options, gpu = self.data.n_rows, self.data.options, self.trial.gpu
         n_steps = math.ceil(n_rows / (self._room // (1 + len(repeats))) / len(workers))
         size = math.ceil(n_rows / (max(n_steps, AHEAD) * len(workers)))
+        if sends_all := self._sends_all(len(repeats)):
+            size = math.ceil(n_rows / len(workers))
         stretches = blocks(n_rows, max(size, FEWEST_ROWS))
         n_variants = 1 + len(features) * len(repeats)
         whole = any(isinstance(scorer, WholeScorer) for scorer in self.scorers)
@@ -188,8 +216,12 @@ class _Run:
         def start(number: int, rows: slice) -> Future:
             on = workers[number % len(workers)]
             wanted = WithDonors(rows, repeats, n_rows, options.n_repeats, options.seed, gpu)
-            given = parts.row_data(rows), parts.template, *parts.send(wanted)
-            made = submit(worker.shuffle, self._settings, features, *given, on=on)
+            given = self._settings, self._sample, features, parts.row_data(rows), sent.template
+            if sends_all:
+                cuts = sent.all_from(rows.start)
+                made = submit(worker.shuffle_among_all, *given, wanted, *cuts, on=on)
+            else:
+                made = submit(worker.shuffle, *given, *sent.send(wanted), on=on)
             for kept, variants in zip(shares, divided, strict=True):
                 kept.append(submit(worker.only_predictions, made, variants, on=on, rank=2))
             return submit(worker.only_sums, made, on=on, rank=2)
@@ -199,7 +231,7 @@ class _Run:
             return totals
         y = parts.row_data(slice(0, n_rows))
         scoring = [
-            submit(worker.score, self._settings, parts.template, y, *kept, on=on)
+            submit(worker.score, self._settings, parts.X.template, y, *kept, on=on)
             for kept, on in zip(shares, workers, strict=False)
         ]
         scored = [each.sums for each in self.tasks.client.gather(scoring)]
@@ -215,7 +247,11 @@ class _Run:
 
     def _exact(self) -> Totals:
         """No partition moves: a summary of all rows as donors goes to each."""
-        parts, stretches, used = self.partitions, self._local_stretches(), self.trial.used
+        parts, stretches, used = (
+            self.partitions,
+            self.partitions.X.stretches(self._room),
+            self.trial.used,
+        )
         self.progress.start(self.data.n_rows)
         give: Callable[..., Totals]
         if self.trial.has_moments:
@@ -224,31 +260,20 @@ class _Run:
             give, donors = worker.give_values, self._merged_values(stretches)
 
         def start(rows: slice) -> Future:
-            given = used, donors, parts.row_data(rows), parts.template, *parts.local(rows)
-            return self.tasks.submit(give, self._settings, *given, on=parts.holder(rows.start))
+            given = used, donors, parts.row_data(rows), parts.X.template, *parts.X.local(rows)
+            return self.tasks.submit(give, self._settings, *given, on=parts.X.holder(rows.start))
 
         return self._merge(stretches, map(start, stretches))
-
-    def _local_stretches(self) -> list[slice]:
-        """Each within one partition, and taken from the workers in turn."""
-        turns: dict[str | None, int] = {}
-        found = []
-        for span in self.partitions.spans:
-            holder = self.partitions.holder(span.start)
-            for part in blocks(span.stop - span.start, self._room):
-                turns[holder] = turns.get(holder, 0) + 1
-                found.append((turns[holder], span.start + part.start, span.start + part.stop))
-        return [slice(start, stop) for _, start, stop in sorted(found)]
 
     def _merged_values(self, stretches: Sequence[slice]) -> Future:
         parts, submit, settings = self.partitions, self.tasks.submit, self._settings
         found = [
-            submit(worker.count_values, settings, parts.template, *parts.local(rows), rank=1)
+            submit(worker.count_values, settings, parts.X.template, *parts.X.local(rows), rank=1)
             for rows in stretches
         ]
         while len(found) > 1:
             found = [
-                submit(worker.merge_values, settings, parts.template, *found[some], rank=2)
+                submit(worker.merge_values, settings, parts.X.template, *found[some], rank=2)
                 for some in blocks(len(found), MERGED_AT_ONCE)
             ]
         return found[0]
@@ -256,7 +281,7 @@ class _Run:
     def _merged_contributions(self, stretches: Sequence[slice]) -> HostArray:
         parts, submit = self.partitions, self.tasks.submit
         started = (
-            submit(worker.summarise_donors, self._settings, parts.template, *parts.local(rows))
+            submit(worker.summarise_donors, self._settings, parts.X.template, *parts.X.local(rows))
             for rows in stretches
         )
         points = np.concatenate(list(self.tasks.in_order(started)), axis=-1)

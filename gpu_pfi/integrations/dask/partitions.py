@@ -1,6 +1,6 @@
 """The user's collections, as partitions that stay on their workers."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -25,6 +25,97 @@ from gpu_pfi.shuffles.choice import sampled_rows
 SAMPLED_ROWS = 256
 
 
+class Blocks:
+    """Rows in stretches, each on the worker that holds it."""
+
+    def __init__(
+        self, tasks: Tasks, blocks: list[Future], spans: list[slice], holders: list[str | None],
+        template: Future,
+    ) -> None:  # fmt: skip
+        self._tasks, self._blocks, self.spans, self._holders = tasks, blocks, spans, holders
+        self.template, self.n_rows = template, spans[-1].stop
+
+    def holder(self, row: int) -> str | None:
+        return self._holders[int(np.searchsorted([span.stop for span in self.spans], row, "right"))]
+
+    def send(self, wanted: WithDonors | HostArray) -> list[Future]:
+        """Batches of the wanted rows: one from each worker, however many partitions it has."""
+        held = defaultdict(list)
+        for number, holder in enumerate(self._holders):
+            held[holder].append(number)
+        return [
+            self._tasks.submit(
+                pack,
+                wanted,
+                [self.spans[number] for number in numbers],
+                *(self._blocks[number] for number in numbers),
+                on=holder,
+                rank=1,  # other workers wait for it
+            )
+            for holder, numbers in held.items()
+        ]
+
+    def all_from(self, row: int) -> tuple[Any, ...]:
+        """Cuts that hold all rows, from this one round to the one before, and then their blocks."""
+        later, *blocks = _overlap(self._lent, self.spans, slice(row, self.n_rows))
+        earlier, *more = _overlap(self._lent, self.spans, slice(0, row))
+        return later + earlier, *blocks, *more
+
+    @cached_property
+    def _lent(self) -> list[Future]:
+        """Views of the partitions. Workers would keep copies of the user's own after the call."""
+        return [
+            self._tasks.submit(take, block, slice(0, span.stop - span.start), on=holder, rank=1)
+            for block, span, holder in zip(self._blocks, self.spans, self._holders, strict=True)
+        ]
+
+    def local(self, rows: slice) -> list[Future]:
+        """The batch of rows that are all in one partition, made where that is."""
+        (cut,), block = _overlap(self._blocks, self.spans, rows)
+        return [self._tasks.submit(_pack_slice, block, cut, on=self.holder(rows.start))]
+
+    def stretches(self, size: int) -> list[slice]:
+        """Each of at most `size` rows within one block, and taken from the workers in turn."""
+        turns: dict[str | None, int] = {}
+        found = []
+        for span, holder in zip(self.spans, self._holders, strict=True):
+            for start in range(span.start, span.stop, size):
+                turns[holder] = turns.get(holder, 0) + 1
+                found.append((turns[holder], start, min(start + size, span.stop)))
+        return [slice(start, stop) for _, start, stop in sorted(found)]
+
+    def most_held(self) -> int:
+        """The rows of the worker that has most."""
+        held: Counter[str | None] = Counter()
+        for span, holder in zip(self.spans, self._holders, strict=True):
+            held[holder] += span.stop - span.start
+        return max(held.values())
+
+    def mapped(self, function: Callable[..., Block], size: int, *arguments: Any) -> "Blocks":
+        """Of `function(*arguments, template, cuts, *blocks)` for stretches of at most `size` rows.
+
+        Each is made where its rows are.
+        """
+        spans: list[slice] = []
+        for rows in sorted(self.stretches(size), key=lambda rows: rows.start):
+            is_beside = spans and self.holder(spans[-1].start) == self.holder(rows.start)
+            if is_beside and rows.stop - spans[-1].start <= size:
+                rows = slice(spans.pop().start, rows.stop)
+            spans.append(rows)
+        submit, holders = self._tasks.submit, [self.holder(rows.start) for rows in spans]
+        made = [
+            submit(
+                function,
+                *arguments,
+                self.template,
+                *_overlap(self._blocks, self.spans, rows),
+                on=on,
+            )
+            for rows, on in zip(spans, holders, strict=True)
+        ]
+        return Blocks(self._tasks, made, spans, holders, submit(take, made[0], np.arange(1)))
+
+
 class Partitions:
     """X, y and the weights, cut at the same rows, after sampling and with no partition empty."""
 
@@ -34,13 +125,14 @@ class Partitions:
         self.n_rows = self.spans[-1].stop
         # A row of each partition, joined, has the dtypes and the categories of the whole.
         firsts = [tasks.submit(take, block, np.arange(1)) for block in self._X]
-        self.template = tasks.submit(_template, *firsts)
+        template = tasks.submit(_template, *firsts)
         self.rows = sampled_rows(self.n_rows, options)
         if self.rows is not None:
             self._keep_only(self.rows)
-        self._holders = self._find_holders()
+            tasks.each(_count_rows, self._X)  # waits for them, and raises their errors
+        self.X = Blocks(tasks, self._X, self.spans, self._find_holders(), template)
         self.sample = tasks.submit(
-            unpack, self.template, *self.send(spread(self.n_rows, SAMPLED_ROWS))
+            unpack, template, *self.X.send(spread(self.n_rows, SAMPLED_ROWS))
         )
 
     def _align(self, X: Any, y: Any, weights: Any) -> tuple[list[Any], list[Any], list[slice]]:
@@ -57,6 +149,7 @@ class Partitions:
         if isinstance(y, str) or (isinstance(y, int | tuple) and y in getattr(X, "columns", ())):
             targets = [submit(_target, block, y) for block in blocks]
             blocks = [submit(_without_target, block, y) for block in blocks]
+            self._tasks.each(_count_rows, blocks)  # waits for them, and raises their errors
         else:
             targets = self._cut_like(spans, y, "y")
         shares = [None] * len(spans)
@@ -104,34 +197,8 @@ class Partitions:
         self.n_rows, self.spans = len(rows), _spans([len(some) for some in chosen])
 
     def _find_holders(self) -> list[str | None]:
-        self._tasks.each(_count_rows, self._X)  # waits for them, and raises their errors
         holders = self._tasks.client.who_has(self._X)
         return [min(holders.get(block.key, ()), default=None) for block in self._X]
-
-    def holder(self, row: int) -> str | None:
-        return self._holders[int(np.searchsorted([span.stop for span in self.spans], row, "right"))]
-
-    def send(self, wanted: WithDonors | HostArray) -> list[Future]:
-        """Batches of the wanted rows: one from each worker, however many partitions it has."""
-        held = defaultdict(list)
-        for number, holder in enumerate(self._holders):
-            held[holder].append(number)
-        return [
-            self._tasks.submit(
-                pack,
-                wanted,
-                [self.spans[number] for number in numbers],
-                *(self._X[number] for number in numbers),
-                on=holder,
-                rank=1,  # other workers wait for it
-            )
-            for holder, numbers in held.items()
-        ]
-
-    def local(self, rows: slice) -> list[Future]:
-        """The batch of rows that are all in one partition, made where that is."""
-        (cut,), block = _overlap(self._X, self.spans, rows)
-        return [self._tasks.submit(_pack_slice, block, cut, on=self.holder(rows.start))]
 
     def row_data(self, rows: slice) -> Future:
         return self._tasks.submit(

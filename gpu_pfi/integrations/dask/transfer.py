@@ -29,12 +29,15 @@ class WithDonors(NamedTuple):
     seed: int
     gpu: int | None
 
+    def donors(self, device: Device) -> Array:
+        shuffles = Shuffles(self.n_rows, self.n_repeats, self.seed, device)
+        return shuffles.table(self.repeats, self.rows)
+
     def positions(self) -> Array:
         device = Device() if self.gpu is None else Gpu(self.gpu)
         with device.active():
-            shuffles = Shuffles(self.n_rows, self.n_repeats, self.seed, device)
             own = device.xp.arange(self.rows.start, self.rows.stop)
-            return device.xp.concatenate([own, shuffles.table(self.repeats, self.rows).ravel()])
+            return device.xp.concatenate([own, self.donors(device).ravel()])
 
 
 def take(block: Block, rows: Rows) -> Block:
@@ -51,6 +54,12 @@ def join(blocks: Sequence[Block]) -> Block:
 def join_like(template: Block, blocks: Sequence[Block], order: HostArray) -> Block:
     """These rows of the joined blocks, with the dtypes and categories of `template`, one row."""
     return take(join([template, *blocks]), order + 1)
+
+
+def join_cuts(template: Block, cuts: Sequence[slice], blocks: Sequence[Block]) -> Block:
+    """A cut of each block, with the dtypes and categories of `template`."""
+    joined = join([template, *map(take, blocks, cuts)])
+    return take(joined, slice(1, joined.shape[0]))
 
 
 def pack(wanted: WithDonors | HostArray, spans: Sequence[slice], *partitions: Block) -> RowBatch:

@@ -2,7 +2,7 @@
 
 import pickle
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +13,7 @@ from distributed import WorkerPlugin, get_worker
 from distributed.protocol.pickle import dumps
 
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
-from gpu_pfi.backend.devices import Gpu
+from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.backend.memory import Budget
 from gpu_pfi.backend.threads import blocks
 from gpu_pfi.data import as_table
@@ -26,7 +26,15 @@ from gpu_pfi.execution.accumulate import Totals, accumulate
 from gpu_pfi.execution.exact import SAY_INDEPENDENT, every_value, has_closed_form
 from gpu_pfi.execution.setup import bind_metrics, device_for, make_job, parse_model, table_for
 from gpu_pfi.integrations.dask.summaries import two_points
-from gpu_pfi.integrations.dask.transfer import Block, RowBatch, join_like, take, unpack
+from gpu_pfi.integrations.dask.transfer import (
+    Block,
+    RowBatch,
+    WithDonors,
+    join_cuts,
+    join_like,
+    take,
+    unpack,
+)
 from gpu_pfi.metrics.base import WholeScorer
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.options import Options
@@ -80,6 +88,9 @@ class Trial(NamedTuple):
 
     has_moments: bool
     """Whether "exact" follows from the moments of each feature's contribution."""
+
+    bins: tuple[int, int] | None
+    """If rows can travel as bins, the count of those in a row and the bytes of each."""
 
 
 class CallPlugin(WorkerPlugin):  # type: ignore[misc]
@@ -148,8 +159,10 @@ class WorkerContext:
     def distinct_values(self) -> dict[int, Distinct]:
         return every_value(self.build().engine, self.data.n_rows).distinct
 
-    def accumulate(self, donors: Donors, features: HostArray) -> Totals:
+    def accumulate(self, donors: Donors, features: HostArray, bins: Array | None = None) -> Totals:
         engine = self.build().engine
+        if bins is not None:
+            engine = engine.on_bins(bins)
         self.divide_rows(engine, donors.n_rows)
         return accumulate(engine, donors, self.scorers, features, slice(0, donors.n_rows))
 
@@ -192,17 +205,73 @@ def try_out(settings: Settings, sample: Block) -> Trial | Unsupported:
         agreed = Settings(settings.plugin, engine.name, side, context.limit, engine.rounding)
         squared = all(scorer.definition.loss == "squared" for scorer in context.scorers)
         closed = context.data.options.exact and squared and has_closed_form(engine, context.scorers)
-        return Trial(agreed, refusal, device.name, gpu, engine.used, closed)
+        bins = engine.binned_rows()
+        sizes = None if bins is None else (bins.shape[1], bins.itemsize)
+        return Trial(agreed, refusal, device.name, gpu, engine.used, closed, sizes)
+
+
+def bin_rows(settings: Settings, template: Block, cuts: Sequence[slice], *blocks: Block) -> Array:
+    """Building the engine checks it against the model on these rows."""
+    with _context(settings, join_cuts(template, cuts, blocks)) as context:
+        bins = context.build().engine.binned_rows()
+        if bins is None:
+            raise Unsupported("only some of its rows can be turned into bins")
+        return to_host(bins) if context.data.table.gpu_index is None else bins
 
 
 def shuffle(
-    settings: Settings, features: HostArray, row_data: RowData, template: Block, *batches: RowBatch
+    settings: Settings,
+    sample: Block | None,
+    features: HostArray,
+    row_data: RowData,
+    template: Block,
+    *batches: RowBatch,
 ) -> Totals:
-    """The batches hold the rows to score, then their donors for one repeat after another."""
-    with _context(settings, unpack(template, *batches), [row_data]) as context:
-        n_own, device = len(row_data.y), context.device
-        given = device.xp.arange(n_own, context.data.table.n_rows, dtype=np.int64)
-        return context.accumulate(GivenDonors(given.reshape(-1, n_own), device), features)
+    """The batches hold the rows to score, then their donors for one repeat after another.
+
+    With a `sample` of X to build the engine on, they hold the rows' bins.
+    """
+    rows, n_own = unpack(template, *batches), len(row_data.y)
+
+    def donors(device: Device) -> Array:
+        return device.xp.arange(n_own, rows.shape[0], dtype=np.int64).reshape(-1, n_own)
+
+    return _shuffle(settings, sample, features, row_data, rows, donors)
+
+
+def shuffle_among_all(
+    settings: Settings,
+    sample: Block | None,
+    features: HostArray,
+    row_data: RowData,
+    template: Block,
+    wanted: WithDonors,
+    cuts: Sequence[slice],
+    *blocks: Block,
+) -> Totals:
+    """The cuts hold all rows, from the first to score to the end, and then from the start."""
+
+    def donors(device: Device) -> Array:
+        given = wanted.donors(device)
+        given -= wanted.rows.start
+        given %= wanted.n_rows
+        return given
+
+    return _shuffle(settings, sample, features, row_data, join_cuts(template, cuts, blocks), donors)
+
+
+def _shuffle(
+    settings: Settings,
+    sample: Block | None,
+    features: HostArray,
+    row_data: RowData,
+    rows: Block,
+    donors: Callable[[Device], Array],
+) -> Totals:
+    X, bins = (rows, None) if sample is None else (sample, rows)
+    with _context(settings, X, [row_data]) as context:
+        given = GivenDonors(donors(context.device), context.device)
+        return context.accumulate(given, features, bins)
 
 
 def only_sums(totals: Totals) -> Totals:
