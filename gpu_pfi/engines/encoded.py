@@ -72,7 +72,7 @@ class Encoded:
             encode = encode.encode
 
         self.whole: Array | None = None
-        self._may_keep = True
+        self._may_keep, self._has_reserved = True, False
         while True:
             try:
                 self._read(table, encode, survey, dtype, is_plain=table is job.table and not store)
@@ -107,7 +107,8 @@ class Encoded:
         may_keep = self._may_keep and (size <= LARGEST_GROWTH or not _is_sparse(job.table))
         if is_same:
             self.whole = table.view(slice(0, table.n_rows))
-        elif may_keep and size <= job.budget.spare:
+        elif may_keep and (self._has_reserved or job.budget.try_reserve(size)):
+            self._has_reserved = True  # If that memory is gone, later stages cannot have it either.
             with unless_memory_runs_out():
                 self.whole = device.xp.empty((table.n_rows, self.width), self.dtype)
 
@@ -125,8 +126,6 @@ class Encoded:
         if is_whole and not gpu:
             share = max(math.ceil(table.n_rows / job.n_jobs), 100_000 // max(self.width, 1))
         do_all(read, blocks(table.n_rows, share), device, self._threads)
-        if self.whole is not None and not is_same:
-            job.budget.try_reserve(size)
 
     def of(self, table: Table) -> Array:
         """Other rows with the same columns, encoded."""
