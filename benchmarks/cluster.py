@@ -1,4 +1,4 @@
-"""Two Dask workers against one, with one thread each, and the bytes that move between them."""
+"""One and two Dask workers against no cluster, on one thread each, and the bytes that move."""
 
 import math
 import sys
@@ -14,11 +14,14 @@ from benchmarks.case import REPEATS, Case
 from benchmarks.jobs import JOBS, add_scale_options
 from benchmarks.measure import median_seconds
 from benchmarks.reference import relative_error
-from benchmarks.report import Report, duration, make_parser, size, times
+from benchmarks.report import Report, duration, goal, make_parser, size, times
 from gpu_pfi.integrations.dask import permutation_importance
 
 MORE_ROWS = 20
 PARTITIONS = 8
+TARGETS = {1: 1 / 1.3, 2: 1.4}
+"""The MSE's speed-up with so many workers."""
+
 CALLS: dict[str, tuple[str, dict[str, Any]]] = {
     "mse": ("boosted", {}),
     "auc": ("auc", {}),
@@ -65,10 +68,10 @@ def bytes_moved(client: Client, call: Callable[[], object]) -> int:
 
 
 def bytes_calculated(case: Case, exact: bool, n_workers: int) -> float:
-    """Each row goes to a worker once for itself and once for each repeat, with 4 bytes for its
-    place. For AUC each float32 score goes to the worker that ranks its variant."""
+    """Each row goes to every other worker once, as a byte for each bin. For AUC each float32 score
+    goes to the worker that ranks its variant."""
     n_rows, n_features = case.X.shape
-    rows = 0 if exact else (1 + REPEATS) * (case.X.nbytes + 4 * n_rows)
+    rows = 0 if exact else n_workers * n_rows * n_features
     scores = 4 * n_rows * (1 + n_features * REPEATS) if case.metric == "auc" else 0
     return float((rows + scores) * (n_workers - 1) / n_workers)
 
@@ -83,11 +86,12 @@ def main() -> int:
     report = Report(options.output)
     report.table("call", "workers", "time", "speed-up", "moved", "calculated", "error")
     expected = {}
-    first: dict[str, float] = {}
+    local: dict[str, float] = {}
     for name, (job, changed) in CALLS.items():
         alone = partial(cases[job].run, n_jobs=1, **changed)
         expected[name] = alone()
-        report.row(name, "no cluster", duration(median_seconds(alone, runs=3)))
+        local[name] = median_seconds(alone, runs=3)
+        report.row(name, "no cluster", duration(local[name]))
     for n_workers in (1, 2):
         with started(n_workers) as client:
             for name, (job, changed) in CALLS.items():
@@ -99,11 +103,12 @@ def main() -> int:
                     )
                     error = relative_error(call().importances, right.importances, right.baseline)
                     seconds = median_seconds(call, runs=3)
+                    speed_up = local[name] / seconds
                     report.row(
                         name,
                         str(n_workers),
                         duration(seconds),
-                        times(first.setdefault(name, seconds) / seconds),
+                        goal(times(speed_up), name != "mse" or speed_up >= TARGETS[n_workers]),
                         size(bytes_moved(client, call)),
                         size(bytes_calculated(case, right.exact, n_workers)),
                         report.verdict(error),
@@ -111,8 +116,8 @@ def main() -> int:
     report.write(
         f"\nThe calls: {cases['boosted'].work}; {cases['auc'].work}; {REPEATS} repeats. X takes "
         f"{size(cases['boosted'].X.nbytes)} in {PARTITIONS} partitions, which are on the workers "
-        "before the clock starts. Speed-up is over one worker, and errors are against the call "
-        "with no cluster, on one thread. The calculation leaves out y and the histograms."
+        "before the clock starts. Speed-ups and errors are against the call with no cluster, on "
+        "one thread. The calculation leaves out y and the histograms."
     )
     return report.failed
 

@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from benchmarks.measure import MEMORY_NOTE, peak_bytes, timed
 from benchmarks.report import Report, duration, goal, make_parser, size, times
 
 LIMIT = 1 << 30
-PARTS = "mse", "auc", "wide"
+PARTS = "mse", "auc", "ratio", "wide"
+RATIO_ROWS, RATIO_LIMIT = 2_000_000, 1 << 28
 
 
 def lengthened(case: Case, n_rows: int, path: Path) -> Case:
@@ -37,9 +39,24 @@ def measure(report: Report, name: str, case: Case, **options: object) -> float:
     return seconds
 
 
+def auc_beside_mse(report: Report, n_rows: int, folder: str) -> float:
+    """All features, under a limit that grows with the rows. Returns AUC's time over the MSE's."""
+    limit, seconds = RATIO_LIMIT * n_rows // RATIO_ROWS, []
+    for job in "boosted", "auc":
+        case = lengthened(JOBS[job].prepare(), n_rows, Path(folder, f"ratio-{job}.bin"))
+        call = partial(case.run, memory_limit=limit)
+        # Four features fill the memory as all do, and warm the kernels and the file's pages.
+        peak = peak_bytes(partial(call, features=range(4)) if job == "auc" else call)
+        seconds.append(timed(call)[0])
+        shape, kept = f"{n_rows:,} x {case.X.shape[1]:,}", goal(size(limit), peak <= limit)
+        report.row(f"{job}, memory map", shape, duration(seconds[-1]), size(peak), kept)
+    return seconds[1] / seconds[0]
+
+
 def main() -> int:
     parser = make_parser(__doc__, PARTS)
     parser.add_argument("--rows", type=int, default=10_000_000, help="of the longer memory map")
+    parser.add_argument("--ratio-rows", type=int, default=RATIO_ROWS, help="of the job ratio")
     options = parser.parse_args()
     report, chosen, seconds = Report(options.output), options.jobs or PARTS, []
     report.table("job", "shape", "time", "peak memory", "limit")
@@ -50,6 +67,7 @@ def main() -> int:
         if "auc" in chosen:
             case = lengthened(JOBS["auc"].prepare(), options.rows, Path(folder, "auc.bin"))
             measure(report, "auc, memory map, one feature", case, features=[0])
+        ratio = auc_beside_mse(report, options.ratio_rows, folder) if "ratio" in chosen else None
     if "wide" in chosen:
         wide = JOBS["boosted"].scaled(rows=0.2, features=200, trees=0.1).prepare()
         measure(report, "boosted, 30 trees", wide)
@@ -57,6 +75,9 @@ def main() -> int:
         growth = seconds[1] / seconds[0]
         limit = goal("12x", growth <= 12)
         report.write(f"\nTen times the rows take {times(growth)} the time. The limit is {limit}.")
+    if ratio:
+        limit = goal("10x", ratio <= 10)
+        report.write(f"\nAUC takes {times(ratio)} the time of the MSE. The limit is {limit}.")
     report.write(MEMORY_NOTE)
     return report.failed
 
