@@ -9,7 +9,7 @@ runs without the GIL, and callers run several at once.
 
 import hashlib
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
@@ -18,6 +18,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from gpu_pfi_kernels.disk_cache import make_safe
+from gpu_pfi_kernels.inlining import HELPER_OPTIONS, KernelCompiler
 from gpu_pfi_kernels.simd import prefetch
 
 Array: TypeAlias = Any
@@ -54,8 +55,7 @@ class Team(NamedTuple):
 
 def portable(function: Function) -> Function:
     """Mark a function that compiled code may call on either device."""
-    options = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
-    return cast(Function, register_jitable(**options)(function))
+    return cast(Function, register_jitable(**HELPER_OPTIONS, error_model="numpy")(function))
 
 
 @cache
@@ -77,10 +77,14 @@ def cached_jit(jit: Callable[..., Any], function: Any, name: str, **options: Any
     return dispatcher
 
 
+_cpu_jit = partial(
+    numba.njit, nogil=True, _nrt=False, no_cfunc_wrapper=True, pipeline_class=KernelCompiler
+)
+
+
 def host_function(function: Function) -> Function:
     """Compile a function that only the CPU runs."""
-    options = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-    return cast(Function, cached_jit(numba.njit, function, function.__name__, **options))
+    return cast(Function, cached_jit(_cpu_jit, function, function.__name__, error_model="numpy"))
 
 
 @portable
@@ -123,8 +127,7 @@ class Kernel:
 
         # The other fast-math flags would change what NaN means.
         fastmath = {"reassoc"} if self._reorder_sums else False
-        options = {"nogil": True, "fastmath": fastmath, "no_cfunc_wrapper": True, "_nrt": False}
-        compiled = cached_jit(numba.njit, run, f"{body.__name__}_cpu", **options)
+        compiled = cached_jit(_cpu_jit, run, f"{body.__name__}_cpu", fastmath=fastmath)
         return cast(Callable[[Array, tuple[Any, ...]], None], compiled)
 
 

@@ -19,6 +19,8 @@ from numba.extending import (
     type_callable,
 )
 
+from gpu_pfi_kernels.inlining import HELPER_OPTIONS
+
 WIDTH = 16
 """Sixteen int32 fill one cache line."""
 
@@ -162,6 +164,24 @@ def less_bits(_: Any, left: Any, right: Any) -> Any:
 
 
 @_instruction
+def count_below(_: Any, array: Any, at: Any, value: Any) -> Any:
+    """How many of the `WIDTH` float64 from `array[at]` on are below the value."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.VectorType(ir.DoubleType(), WIDTH)
+        floats = builder.load(_address(context, builder, signature, values, kind), align=8)
+        first = builder.insert_element(kind(None), values[2], _INT(0))
+        below = builder.fcmp_ordered(
+            "<", floats, builder.shuffle_vector(first, first, _VECTOR(None))
+        )
+        return builder.ctpop(
+            builder.zext(builder.bitcast(below, ir.IntType(WIDTH)), ir.IntType(64))
+        )
+
+    return types.int64(array, types.int64, types.float64), build
+
+
+@_instruction
 def where_bits(_: Any, bits: Any, vector: Any) -> Any:
     """The vector in the positions whose bit is set, and else 0."""
 
@@ -195,10 +215,9 @@ def trailing_zeros(_: Any, bits: Any) -> Any:
 
 def on_cpu(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
     """Give a portable function another body in code compiled for the CPU, which may use vectors."""
-    options = {"_nrt": False, "forceinline": True}
 
     def register(body: Callable[..., Any]) -> None:
-        overload(function, options, strict=False, target="cpu")(lambda *_: body)
+        overload(function, HELPER_OPTIONS, strict=False, target="cpu")(lambda *_: body)
 
     return register
 
