@@ -1,14 +1,15 @@
 """The check, made on every call, that a shortcut gives the model's own predictions."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.backend.devices import Workspace
-from gpu_pfi.backend.threads import blocks, one_openmp_thread
+from gpu_pfi.backend.threads import blocks, in_order, one_openmp_thread
 from gpu_pfi.data import Table
 from gpu_pfi.engines.agreement import agree
 from gpu_pfi.engines.base import Job, Predictions, comparable, spread, with_scores
@@ -19,7 +20,7 @@ from gpu_pfi.engines.steps.workers import run_same_features_everywhere
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.forms import Head
-from gpu_pfi.shuffles.donors import GivenDonors
+from gpu_pfi.shuffles.donors import GivenDonors, Variants
 
 FEWEST_ROWS = 64
 ROWS_FOR_ALL_BINS = 344
@@ -60,10 +61,8 @@ def check_engine(engine: MarginEngine, model: Model, table: Table) -> None:
     givers = np.roll(np.arange(n_rows), 1)
     # All features run, which prepares the very program that the run will use.
     variants = GivenDonors(givers[None], engine.device).variants(engine.used)
-    fill = engine.filler(variants, np.zeros(len(variants), np.int32), False)
-    margins = engine.empty_margins(len(variants), n_rows)
-    fill(engine.encode_mixture(mixture), 0, engine.device.put(givers[None], np.int64), margins)
-    shuffled, expected = _shuffled_rows(engine, mixture, givers, to_host(margins))
+    margins = _margins(engine, variants, engine.encode_mixture(mixture), givers)
+    shuffled, expected = _shuffled_rows(engine, mixture, givers, margins)
     del margins
     engine.workspace = Workspace(engine.device)  # The run's plan does not count these buffers.
 
@@ -82,6 +81,26 @@ def check_engine(engine: MarginEngine, model: Model, table: Table) -> None:
     compare(inputs, expected)
     if engine.owners_were_run:
         run_same_features_everywhere(engine)
+
+
+def _margins(engine: MarginEngine, variants: Variants, rows: Array, givers: HostArray) -> HostArray:
+    """The engine's margins for these encoded rows, where each variant has the same donors."""
+    fill, device = engine.filler(variants, np.zeros(len(variants), np.int32), False), engine.device
+
+    def margins_of(part: slice) -> HostArray:
+        margins = engine.empty_margins(len(variants), part.stop - part.start)
+        fill(rows, part.start, device.put(givers[None, part], np.int64), margins)
+        return to_host(margins)
+
+    threads = engine.checking_threads(len(givers))
+    if threads < 2:
+        return margins_of(slice(0, len(givers)))
+    parts = blocks(
+        len(givers), math.ceil(len(givers) / threads / engine.good_rows) * engine.good_rows
+    )
+    # A thread may take two parts, and the second would overwrite the first.
+    made = in_order(lambda part: margins_of(part).copy(), parts, device, threads)
+    return np.concatenate(list(made), axis=2)
 
 
 def _compare(engine: MarginEngine, own: Predictions, expected: HostArray) -> None:

@@ -126,6 +126,10 @@ class MarginEngine(Engine):
         worth_sharing = self.job.n_jobs > 1 and self.nanoseconds(n_predictions) > 3e6
         return self.job.n_jobs if worth_sharing else 0
 
+    def checking_threads(self, n_rows: int) -> int:
+        """How many threads should share the rows of the check against the model."""
+        return 1
+
     def pass_nanoseconds(self) -> float:
         if self.encoded.whole is None:  # Every pass encodes the rows and their donors again.
             return math.inf

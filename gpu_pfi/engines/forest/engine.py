@@ -156,6 +156,12 @@ class ForestEngine(MarginEngine):
     def nanoseconds(self, n_predictions: int) -> float:
         return self.job.table.n_rows * min(self._costs.values()) + 2 * n_predictions
 
+    def checking_threads(self, n_rows: int) -> int:
+        """Each must have two milliseconds of work, and room for its memory."""
+        shares = int(n_rows * min(self._costs.values()) / 2e6)
+        fitting = self.job.budget.fitting(max(self._reserved_for_steps, 4 * launches.WALK_BLOCK))
+        return 1 if self._gpu else min(self.job.n_jobs, shares, fitting, n_rows // ROWS)
+
     def most_rows(self, n_variants: int, exact: bool) -> int:
         packed, kernel = self._packed, self.kernel(exact)
         work = self._costs[kernel] * (1 if kernel == "steps" else costs.lopsidedness(packed))

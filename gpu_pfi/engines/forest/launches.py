@@ -77,7 +77,7 @@ def _compile(packed: Packed, n_bins: HostArray) -> _Compiled:
     room = _usual_operations(packed)
     while True:
         operations = np.zeros((room, compiler.N_FIELDS), np.int32)
-        counts = np.array([0, 0, tables[-1]], np.int64)
+        counts = np.array([0, 0, tables[-1] + n_bins.max()], np.int64)
         draft = compiler.Draft(packed.nodes, trees.sets, notes, operations, counts)
         compiler.compile_trees(draft, trees.roots, tables, ends[1:])
         if counts[compiler.WRITTEN] <= room:
@@ -105,8 +105,9 @@ def program_bytes(packed: Packed) -> int:
 
 
 def steps_bytes(packed: Packed, n_bins: HostArray) -> int:
-    """An upper bound on one launch's slots: tables, own bins, three for each node, and a few."""
-    n_slots = int(n_bins.sum()) + len(n_bins) + 3 * int(np.diff(packed.trees.roots).max()) + 8
+    """An upper bound on one launch's slots: tables, own bins, scratch and a few."""
+    scratch = max(3 * int(np.diff(packed.trees.roots).max()), int(n_bins.max()))
+    n_slots = int(n_bins.sum()) + len(n_bins) + scratch + 8
     return 4 * ROWS * n_slots
 
 

@@ -19,7 +19,7 @@ from gpu_pfi_kernels.simd import INT32_MIN, WIDTH, filled, if_less, load, prefet
 ROWS = 64
 """More rows share each operation's cost, and fewer keep the tables in the cache."""
 
-PREFETCH_DISTANCE = 6
+PREFETCH_DISTANCE = 16
 """Scattered data is fetched this many operations or look-ups early, to hide the wait for it."""
 
 
@@ -124,10 +124,11 @@ def _look_up(
 ) -> None:  # fmt: skip
     """Turn each column's jumps into its step function, and read each variant's sum from it.
 
-    It takes a column at a time, while its table is in the cache, and leaves the tables clear.
+    It takes a column at a time. The function goes to the slots after the tables, which stay in the
+    cache, and the same pass clears the jumps.
     """
     lookups, total, spare = program.lookups, _start(TOTAL), _start(SPARE)
-    table = end = wide(0)
+    table, jumps = wide(program.tables[-1]), wide(0)
     for number in range(len(lookups)):
         column, source = wide(lookups[number, 1]), lookups[number, 2]
         out = sums[lookups[number, 0], channel, first:]
@@ -135,11 +136,14 @@ def _look_up(
             for row in range(count):
                 out[np.uint64(row)] = slots[total + np.uint64(row)]
             continue
-        if program.tables[column] != table:
-            _fill(slots, table, end, 0)
-            table, end = wide(program.tables[column]), wide(program.tables[column + 1])
-            for position in range((table + 1) * ROWS, end * ROWS, WIDTH):
-                store(slots, position, load(slots, position) + load(slots, position - ROWS))
+        if program.tables[column] != jumps:
+            jumps = wide(program.tables[column])
+            _fill(slots, table, table + 1, 0)  # No jump leads to the first bin.
+            for position in range((jumps + 1) * ROWS, program.tables[column + 1] * ROWS, WIDTH):
+                to = position + (table - jumps) * ROWS
+                store(slots, to, load(slots, position) + load(slots, to - ROWS))
+                store(slots, position, filled(0))
+                prefetch(slots, position + PREFETCH_DISTANCE * ROWS)
             # The function must equal the row's total at its own bin. SPARE gets that offset.
             own = _start(FIRST_BIN + column)
             for row in range(count):
@@ -163,7 +167,6 @@ def _look_up(
                 i = np.uint64(row)
                 step = _start(table + bins[np.uint64(mine[i]), np.uint64(column)])
                 out[i] = slots[spare + i] + slots[step + i]
-    _fill(slots, table, end, 0)
 
 
 @host_function
@@ -173,7 +176,8 @@ def steps(
 ) -> None:  # fmt: skip
     """Fill `sums[variant, channel, i]` for the rows `bins[first_row + i]`.
 
-    `slots` has ROWS int32 for each slot, all 0. Every column that has a table must have a look-up.
+    `slots` has ROWS int32 for each slot, all 0, with room for the largest table after the tables.
+    Every column that has a table must have a look-up.
     """
     _, n_channels, n_rows = sums.shape
     _fill(slots, ONES, ONES + 1, -1)
