@@ -4,6 +4,7 @@ import pytest
 
 from tests.engines import test_launch_limit as limit
 from tests.engines import test_out_of_memory as memory
+from tests.engines.forest import test_kernels as kernels
 from tests.engines.forest import test_merged_groups as merged
 from tests.engines.forest.test_merged_groups import merges  # noqa: F401
 from tests.engines.forest.test_walk import check_all_kernels
@@ -36,3 +37,7 @@ def test_short_launches(launched_rows, monkeypatch):  # noqa: F811
 def test_a_full_card(monkeypatch):
     memory.test_a_table_that_cannot_be_uploaded_stays_where_it_is("forest", "cuda", monkeypatch)
     memory.test_rows_are_read_in_smaller_pieces_and_then_not_kept(1024, True, "cuda", monkeypatch)
+
+
+def test_bins():
+    kernels.test_bins_count_the_cuts_below_at_every_height_of_search_tree(float, "cuda", n_rows=20)

@@ -17,7 +17,7 @@ from gpu_pfi.engines.composed.parts import REACH
 from gpu_pfi.errors import Unsupported
 from gpu_pfi.models import Output
 from gpu_pfi.models.forms import Forest
-from gpu_pfi_kernels.forest.binning import find_bins
+from gpu_pfi_kernels.forest.binning import find_bins, search_trees
 
 Answers: TypeAlias = dict[Output, HostArray]
 """Shaped (rows, outputs)."""
@@ -44,7 +44,8 @@ class FinalTrees:
     ) -> None:
         self._predict, self._encode, self._table = predict, form.encode, _Table()
         edges = [_edges(form.threshold[form.column == at]) for at in range(n_columns)]
-        self._edges, self._firsts = np.concatenate(edges), np.cumsum([0, *map(len, edges)])
+        self._firsts = np.cumsum([0, *map(len, edges)])
+        self._search = search_trees(np.concatenate(edges), self._firsts)
         self._n_bins = [len(each) + 2 for each in edges]
 
     def __call__(self, X: HostArray) -> tuple[Answers, HostArray]:
@@ -54,7 +55,7 @@ class FinalTrees:
         except Unsupported:  # The model may raise an error of its own.
             return self._predict(X), np.zeros(X.shape, np.bool_)
         bins, missing = np.empty(X.shape, np.int32), np.empty(X.shape[1], np.int32)
-        Device().run(find_bins, 1, values, self._edges, self._firsts, missing, bins)
+        Device().run(find_bins, 1, values, self._search, self._firsts, missing, bins)
         is_near = (bins & 1).astype(np.bool_)  # Edges come in pairs.
         if math.prod(self._n_bins) >= 2**64:
             return self._predict(X), is_near

@@ -29,7 +29,7 @@ from gpu_pfi.errors import reading_model
 from gpu_pfi.models.forms import Forest
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.shuffles.donors import Distinct, Donors, Variants
-from gpu_pfi_kernels.forest.binning import ROWS_AT_ONCE, count_bins, find_bins
+from gpu_pfi_kernels.forest.binning import ROWS_AT_ONCE, Search, count_bins, find_bins, search_trees
 from gpu_pfi_kernels.forest.margins import SIDE, SQUARE, to_margins, transpose_to_margins
 from gpu_pfi_kernels.forest.steps import ROWS
 from gpu_pfi_kernels.forest.trees import Trees
@@ -64,7 +64,12 @@ class ForestEngine(MarginEngine):
 
         self._upload(packed)
         self._missing = device.xp.zeros(len(packed.columns), np.int32)
-        store = partial(_find_bins, device, (self._cuts, self._first_cut, self._missing))
+        if (device, "search") not in packed.cache:
+            search = search_trees(packed.cuts, packed.first_cut)
+            packed.cache[device, "search"] = Search(*map(device.put, search))
+        search = packed.cache[device, "search"]
+        job.budget.reserve(search.blocks.nbytes)
+        store = partial(_find_bins, device, (search, self._first_cut, self._missing))
         in_bins = BinExamples(device, self._cuts, self._first_cut)
 
         def survey(first_row: int, values: Array, bins: Array) -> None:

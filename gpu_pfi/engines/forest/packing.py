@@ -27,7 +27,7 @@ class Packed:
 
     cuts: HostArray
     first_cut: HostArray
-    """As `find_bins` takes them."""
+    """As `search_trees` takes them."""
 
     scales: HostArray
     """As `to_margins` takes them."""

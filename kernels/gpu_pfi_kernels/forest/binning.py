@@ -6,10 +6,11 @@ with n cuts has n + 1 such bins and one for missing values. In an array with an 
 column c's therefore start at `first_cut[c] + 2 * c`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpu_pfi_kernels import simd
 from gpu_pfi_kernels.kernel import (
     Array,
     Team,
@@ -30,81 +31,83 @@ INSIDE, AT_LOWER_CUT, AT_UPPER_CUT = range(3)
 """The places that a value can have in its bin."""
 
 
-Four = tuple[Any, Any, Any, Any]
+FAN = simd.WIDTH
+"""The cuts in a block of a search tree. The CPU compares a value with them all at once."""
 
 
-@portable
-def _read_four(values: Array, row: Any, last: Any, column: Any) -> Four:
-    return (
-        np.float64(values[np.uint64(min(row, last)), column]),
-        np.float64(values[np.uint64(min(row + 1, last)), column]),
-        np.float64(values[np.uint64(min(row + 2, last)), column]),
-        np.float64(values[np.uint64(min(row + 3, last)), column]),
-    )
+class Search(NamedTuple):
+    """Each column's cuts as a tree of blocks, so that a value takes few steps to its bin.
 
-
-@portable
-def _step(cuts: Array, below: Any, power: Any, value: Any) -> Any:
-    """One step of a binary search: move on by `2**power` cuts if they are all below the value.
-
-    It shifts, since the compiler would turn a choice into a branch that cannot be predicted.
+    Level 0 has the cuts, then infinity up to the end of a block. Each further level has the last
+    entries of the blocks below, filled up likewise, until one block holds them.
     """
-    cut = cuts[np.uint64(min(below + (1 << power), len(cuts)) - 1)]
-    return below + (np.int64(cut < value) << power)
+
+    blocks: Array
+    """float64 (blocks * FAN,)."""
+
+    starts: Array
+    """int64 (columns, levels): where each level starts in `blocks`, or -1 above the highest."""
+
+
+def search_trees(cuts: Array, first_cut: Array) -> Search:
+    """Column c has the cuts `cuts[first_cut[c]:first_cut[c + 1]]`, ascending and at least one."""
+    counts, levels, starts, size = np.diff(first_cut), [], [], 0
+    while counts.any():
+        lengths = (counts // FAN + (counts > 0)) * FAN
+        firsts, level = np.cumsum(lengths) - lengths, np.full(lengths.sum(), np.inf)
+        places = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(len(cuts))
+        level[places] = cuts
+        levels.append(level)
+        starts.append(np.where(counts > 0, size + firsts, -1))
+        cuts, counts, size = cuts[places % FAN == FAN - 1], counts // FAN, size + len(level)
+    return Search(np.concatenate(levels), np.stack(starts, axis=1).astype(np.int64))
 
 
 @portable
-def _step_four(cuts: Array, below: Four, power: Any, values: Four) -> Four:
-    return (
-        _step(cuts, below[0], power, values[0]),
-        _step(cuts, below[1], power, values[1]),
-        _step(cuts, below[2], power, values[2]),
-        _step(cuts, below[3], power, values[3]),
-    )
+def _count_below(blocks: Array, at: Any, value: Any) -> Any:
+    """Of the block that starts here. Its last entry is never below a value that gets to it."""
+    count, step = 0, FAN // 2
+    while step:
+        count += step * wide(blocks[np.uint64(at + count + step - 1)] < value)
+        step >>= 1
+    return count
 
 
-@portable
-def _store_four(
-    bins: Array, row: Any, last: Any, column: Any, values: Four, below: Four, nan_bin: Any
-) -> Any:
-    """Store four rows' bins, and return whether any of their values is NaN."""
-    a, b, c, d = values
-    bins[np.uint64(min(row, last)), column] = min(below[0], nan_bin - 1) if a == a else nan_bin
-    bins[np.uint64(min(row + 1, last)), column] = min(below[1], nan_bin - 1) if b == b else nan_bin
-    bins[np.uint64(min(row + 2, last)), column] = min(below[2], nan_bin - 1) if c == c else nan_bin
-    bins[np.uint64(min(row + 3, last)), column] = min(below[3], nan_bin - 1) if d == d else nan_bin
-    return a != a or b != b or c != c or d != d
+@simd.on_cpu(_count_below)
+def _count_at_once(blocks: Array, at: Any, value: Any) -> Any:
+    return simd.count_below(blocks, at, value)
 
 
 @kernel()
 def find_bins(
-    team: Team, values: Array, cuts: Array, first_cut: Array, missing: Array, bins: Array
+    team: Team, values: Array, search: Search, first_cut: Array, missing: Array, bins: Array
 ) -> None:
     """A bin is the count of the column's cuts below the value; NaN is one past the last bin.
 
-    Column c has the cuts `cuts[first_cut[c]:first_cut[c + 1]]`, ascending and at least one.
-    `missing[c]` is set if it holds NaN.
+    `missing[c]` is set if column c holds NaN.
     """
     n_rows, n_columns = values.shape
     n_blocks = (n_rows + ROWS_AT_ONCE - 1) // ROWS_AT_ONCE
     for item in range(first_thread(team), n_blocks * n_columns, all_threads(team)):
-        block, column = item // n_columns, np.uint64(item % n_columns)
-        own = cuts[first_cut[column] : first_cut[np.int64(column) + 1]]
-        last, powers = min((block + 1) * ROWS_AT_ONCE, n_rows) - 1, 1
-        while len(own) >> powers:
-            powers += 1
-        # Eight searches run side by side, since each step of one waits for the step before.
-        for row in range(block * ROWS_AT_ONCE, last + 1, 8):
-            some = _read_four(values, row, last, column)
-            more = _read_four(values, row + 4, last, column)
-            some_below = more_below = (0, 0, 0, 0)
-            for power in range(powers - 1, -1, -1):
-                some_below = _step_four(own, some_below, power, some)
-                more_below = _step_four(own, more_below, power, more)
-            some_nan = _store_four(bins, row, last, column, some, some_below, len(own) + 1)
-            more_nan = _store_four(bins, row + 4, last, column, more, more_below, len(own) + 1)
-            if some_nan or more_nan:
-                missing[column] = 1
+        first, column = item // n_columns * ROWS_AT_ONCE, item % n_columns
+        end, nan_bin = (
+            min(first + ROWS_AT_ONCE, n_rows),
+            first_cut[column + 1] - first_cut[column] + 1,
+        )
+        # All rows take a level in turn, since each step of one search waits for the step before.
+        known = 0
+        for level in range(search.starts.shape[1] - 1, -1, -1):
+            start = search.starts[column, level]
+            if start < 0:
+                continue
+            for row in range(first, end):
+                cell = np.uint64(row), np.uint64(column)
+                value, below = np.float64(values[cell]), known * bins[cell]
+                below += _count_below(search.blocks, start + below, value)
+                if level == 0 and value != value:
+                    below, missing[column] = nan_bin, 1
+                bins[cell] = below
+            known = FAN
 
 
 @kernel()
@@ -129,7 +132,7 @@ def find_bin_examples(
 ) -> None:
     """Write to `examples[3 * bin + place]` any one row whose value has that place in that bin.
 
-    `examples` must start as -1. The other arrays are those of `find_bins`.
+    `examples` must start as -1. `cuts` and `first_cut` are as `search_trees` takes them.
     """
     n_rows, n_columns = values.shape
     n_blocks = (n_rows + ROWS_AT_ONCE - 1) // ROWS_AT_ONCE

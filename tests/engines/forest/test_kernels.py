@@ -6,6 +6,11 @@ import numpy as np
 import pytest
 from sklearn.ensemble import ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor
 
+from gpu_pfi.backend.arrays import to_host
+from gpu_pfi.backend.devices import device_of
+from gpu_pfi.engines import check
+from gpu_pfi.engines.forest import costs
+from gpu_pfi_kernels.forest.binning import Search, find_bins, search_trees
 from tests.support import reference
 from tests.support.engines import (
     FOREST_KERNELS,
@@ -15,7 +20,7 @@ from tests.support.engines import (
     run,
     squared_errors,
 )
-from tests.support.paths import spilling, taking
+from tests.support.paths import calls_of, spilling, taking
 
 
 @pytest.mark.parametrize(("n_columns", "n_repeats"), [(3, 70), (300, 1)])
@@ -87,3 +92,37 @@ def test_the_kernel_suits_the_trees(depth, n_repeats, kernel, device):
     model = RandomForestRegressor(2, max_depth=depth, random_state=0).fit(X, y)
     with taking(kernel if device == "cpu" else "trace"):
         run(model, X[:50], y[:50] + 1, device, n_repeats=n_repeats)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_bins_count_the_cuts_below_at_every_height_of_search_tree(dtype, device, n_rows=300):
+    rng, place = np.random.default_rng(0), device_of(0 if device == "cuda" else None)
+    counts = [1, 15, 16, 17, 255, 256, 257, 4096]
+    cuts = [np.sort(rng.normal(size=count)).astype(dtype).astype(float) for count in counts]
+    cuts[1][0], cuts[2][-1], cuts[3][-1] = -np.inf, np.inf, np.inf
+    values = np.column_stack([rng.choice(each, n_rows) for each in cuts]).astype(dtype)
+    values[::3], values[1::3] = (
+        np.nextafter(values[::3], np.inf),
+        np.nextafter(values[1::3], -np.inf),
+    )
+    values[0], values[1], values[2, ::2] = np.inf, -np.inf, np.nan
+    first_cut = np.cumsum([0, *counts])
+    search = Search(*map(place.put, search_trees(np.concatenate(cuts), first_cut)))
+    missing, bins = place.xp.zeros(len(counts), np.int32), place.xp.empty(values.shape, np.int32)
+    place.run_threads(find_bins, 9, place.put(values), search, place.put(first_cut), missing, bins)
+    for own, column, found in zip(cuts, values.T, to_host(bins).T, strict=True):
+        below = (own < column[:, None]).sum(axis=1)
+        np.testing.assert_array_equal(found, np.where(np.isnan(column), len(own) + 1, below))
+    assert to_host(missing).tolist() == [1, 0] * 4
+
+
+def test_threads_share_the_rows_of_a_large_check(monkeypatch):
+    times = costs.kernel_nanoseconds
+    slow = lambda *given: {name: 1e4 * time for name, time in times(*given).items()}  # noqa: E731
+    monkeypatch.setattr(costs, "kernel_nanoseconds", slow)
+    model, X, y = regression("forest", 300)
+    X[::7, 0] = np.nan
+    with calls_of(check, "in_order") as calls:
+        result = run(model, X, y, "cpu", n_jobs=3, engine="forest")
+    assert [len(parts) for _, parts, *_ in calls] == [3]
+    reference.assert_matches(result, squared_errors(model, X, y), ROUNDING)
