@@ -1,13 +1,11 @@
 """Time the CPU jobs beside scikit-learn, and check their answers."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks import jobs, reference
-from benchmarks.case import REPEATS, SEED, Case
+from benchmarks.case import REPEATS, Case
 from benchmarks.jobs import JOBS, SUITES
 from benchmarks.measure import MEMORY_NOTE, median_seconds, peak_bytes
 from benchmarks.report import Report, duration, goal, make_parser, size, times
@@ -19,24 +17,16 @@ scikit-learn's time is the faster of `n_jobs=1` and `-1`. "Scaled" means that it
 timed on {reference.TRIAL_REPEATS} repeat and multiplied up;
 its copying and shuffling were timed in full.
 The loop only predicts and scores; one repeat of up to nine features is timed and multiplied up.
+"Predictions" is our time over that of one plain prediction of the rows.
 The error is the largest gap from {{reference}}, as a share of the scores.
 {MEMORY_NOTE}"""
-
-
-def drop_in(case: Case) -> Callable[[], Any]:
-    from gpu_pfi.integrations.sklearn import permutation_importance
-
-    options: dict[str, Any] = {"n_repeats": REPEATS, "random_state": SEED, "n_jobs": -1}
-    return partial(
-        permutation_importance, case.model, case.X, case.y, scoring=case.scorer, **options
-    )
 
 
 def measure(
     report: Report, name: str, case: Case, rival: str, target: float | None, as_drop_in: bool
 ) -> None:
     result = case.run()
-    call = drop_in(case) if as_drop_in else case.run
+    call = case.drop_in if as_drop_in else case.run
     answer = call()
     seconds = median_seconds(call)
     memory = peak_bytes(call)
@@ -53,7 +43,7 @@ def measure(
         error = reference.relative_error(first, sklearn.importances, result.baseline)
     else:
         error = reference.error_against_loop(case, result)
-    ratio = rival_seconds / seconds
+    ratio, predict = rival_seconds / seconds, partial(reference.predicting(case), case.X)
     report.row(
         name,
         case.work,
@@ -61,6 +51,7 @@ def measure(
         f"{duration(rival_seconds)} ({how})",
         times(ratio),
         goal(times(target), ratio >= target) if target else "",
+        times(seconds / median_seconds(predict, runs=3, least=0.2, patience=1)),
         result.engine,
         size(memory),
         report.verdict(error),
@@ -89,6 +80,7 @@ def main() -> int:
         "rival",
         "ratio",
         "target",
+        "predictions",
         "engine",
         "peak memory",
         "error",

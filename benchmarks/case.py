@@ -33,6 +33,12 @@ class Case:
     def run(self, **options: Any) -> Any:
         return gpu_pfi.permutation_importance(self.model, self.X, self.y, **self.options | options)
 
+    def drop_in(self) -> Any:
+        from gpu_pfi.integrations.sklearn import permutation_importance
+
+        options: dict[str, Any] = {"n_repeats": REPEATS, "random_state": SEED, "n_jobs": -1}
+        return permutation_importance(self.model, self.X, self.y, scoring=self.scorer, **options)
+
     @property
     def options(self) -> dict[str, Any]:
         return {

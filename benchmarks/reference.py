@@ -77,11 +77,20 @@ def time_loop(case: Case) -> float:
     return seconds / len(features) * (1 + int(X.shape[1]) * REPEATS)
 
 
+def predicting(case: Case, batch_size: int = BATCH_SIZES[-1]) -> Callable[[Any], Any]:
+    """The model's own method for the job's metric."""
+    methods = ["predict_proba", "decision_function"] * (case.metric in ("auc", "logloss"))
+    for method in *methods, "predict":
+        if hasattr(case.model, method):
+            return partial(getattr(case.model, method))
+    return partial(networks.predict, case.model, batch_size)
+
+
 def _scoring(case: Case, batch_size: int = BATCH_SIZES[-1]) -> Callable[[Any], float]:
     """As scikit-learn's scorers, it is larger for better predictions."""
     if case.metric != "mse":
         return lambda X: float(get_scorer(case.scorer)(case.model, X, case.y))
-    predict = getattr(case.model, "predict", partial(networks.predict, case.model, batch_size))
+    predict = predicting(case, batch_size)
     return lambda X: -float(np.mean((predict(X) - case.y) ** 2))
 
 
