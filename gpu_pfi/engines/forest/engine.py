@@ -33,6 +33,7 @@ from gpu_pfi_kernels.forest.binning import ROWS_AT_ONCE, Search, count_bins, fin
 from gpu_pfi_kernels.forest.margins import SIDE, SQUARE, to_margins, transpose_to_margins
 from gpu_pfi_kernels.forest.steps import ROWS
 from gpu_pfi_kernels.forest.trees import Trees
+from gpu_pfi_kernels.forest.walk import MAX_VARIANTS
 
 
 class ForestEngine(MarginEngine):
@@ -167,9 +168,16 @@ class ForestEngine(MarginEngine):
         fitting = self.job.budget.fitting(max(self._reserved_for_steps, 4 * launches.WALK_BLOCK))
         return 1 if self._gpu else min(self.job.n_jobs, shares, fitting, n_rows // ROWS)
 
+    @cached_property
+    def _launch_costs(self) -> dict[str, float]:
+        """A walk takes further repeats in further launches."""
+        if self._n_repeats <= MAX_VARIANTS:
+            return self._costs
+        return costs.kernel_nanoseconds(self._packed, self._columns, MAX_VARIANTS, self._gpu)
+
     def most_rows(self, n_variants: int, exact: bool) -> int:
         packed, kernel = self._packed, self.kernel(exact)
-        work = self._costs[kernel] * (1 if kernel == "steps" else costs.lopsidedness(packed))
+        work = self._launch_costs[kernel] * (1 if kernel == "steps" else costs.lopsidedness(packed))
         return rows_in_a_launch(work + 2 * n_variants * packed.n_channels, ROWS, self.device)
 
     def tile_bytes(self, tile: Tile, donors: Donors) -> int:
