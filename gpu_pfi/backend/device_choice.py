@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_pfi.backend.devices import Device, Gpu
 from gpu_pfi.errors import warn_of_fallback
-from gpu_pfi_kernels.permutations import permute
+from gpu_pfi_kernels.permutations import shuffle
 
 INSTALL = (
     'Install CuPy and numba-cuda by running pip install ".[cuda13]" in a clone of gpu_pfi '
@@ -77,7 +77,7 @@ def _fault(gpu: Gpu) -> str | None:
     try:
         with gpu.active():
             donors = gpu.xp.zeros((1, 2), np.int64)
-            gpu.run(permute, 1, gpu.xp.zeros(1, np.uint64), 2, 0, donors)
+            gpu.run(shuffle, 1, gpu.xp.zeros(1, np.uint64), donors)
             donors.sum().get()
     except Exception as error:
         return f"{type(error).__name__}: {error}. {INSTALL}."

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_pfi.backend.arrays import Array, HostArray, namespace
 from gpu_pfi.backend.devices import Device
-from gpu_pfi_kernels.permutations import LARGEST_SHUFFLED, permute
+from gpu_pfi_kernels.permutations import LARGEST_SHUFFLED, permute, shuffle
 
 BASELINE = -1
 
@@ -130,9 +130,11 @@ class Shuffles(SharedDonors):
         start, stop = (0, self.n_rows) if whole else (rows.start, rows.stop)
         donors = device.xp.empty((len(repeats), stop - start), np.int64)
         keys = device.put(self._keys[repeats])
-        threads = len(repeats) if whole else stop - start
-        device.run_threads(permute, threads, keys, self.n_rows, start, donors)
-        return device.put(donors[:, rows]) if whole else donors
+        if whole:
+            device.run_threads(shuffle, len(repeats), keys, donors)
+            return device.put(donors[:, rows])
+        device.run_threads(permute, stop - start, keys, self.n_rows, start, donors)
+        return donors
 
 
 class WithinStrata(Donors):

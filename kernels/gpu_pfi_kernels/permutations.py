@@ -56,19 +56,23 @@ def _round(position: Any, keys: Any, low_bits: Any, high_size: Any) -> Any:
 
 
 @kernel()
+def shuffle(team: Team, keys: Array, donors: Array) -> None:
+    """Fill `donors[r]` with the whole permutation `keys[r]`, of up to `LARGEST_SHUFFLED` rows."""
+    n_repeats, n_rows = donors.shape
+    for repeat in range(first_thread(team), n_repeats, all_threads(team)):
+        for row in range(n_rows):
+            other = _below(row + 1, keys[repeat], row)
+            donors[repeat, row] = donors[repeat, other]
+            donors[repeat, other] = row
+
+
+@kernel()
 def permute(team: Team, keys: Array, n_rows: int, first_row: int, donors: Array) -> None:
     """Fill `donors[r, i]` with the donor of row `first_row + i` in the permutation `keys[r]`.
 
-    Up to `LARGEST_SHUFFLED` rows, `donors` must cover them all.
+    It is for more than `LARGEST_SHUFFLED` rows. A job compiles only the kernel that it needs.
     """
     n_repeats, width = donors.shape
-    if n_rows <= LARGEST_SHUFFLED:
-        for repeat in range(first_thread(team), n_repeats, all_threads(team)):
-            for row in range(n_rows):
-                other = _below(row + 1, keys[repeat], row)
-                donors[repeat, row] = donors[repeat, other]
-                donors[repeat, other] = row
-        return
     # A position splits into a low half of `bits` bits and a high half below `high_size`.
     bits = 0
     while (1 << (2 * bits)) < n_rows:
