@@ -150,7 +150,9 @@ class Encoded:
         wanted = np.concatenate([np.arange(rows.start, rows.stop), to_host(donors).ravel()])
         values = self._workspace.array("values", (len(wanted), self.width), self.dtype)
         for part in blocks(len(wanted), self._piece):
-            self._fill(wanted[part], values[part])
+            # Rows that follow each other are read where they are, with no copy.
+            own = slice(rows.start + part.start, rows.start + part.stop)
+            self._fill(own if part.stop <= n_rows else wanted[part], values[part])
         return values, 0, xp.arange(n_rows, len(wanted), dtype=np.int64).reshape(donors.shape)
 
     def pieces(self) -> Iterator[tuple[slice, Array]]:

@@ -267,8 +267,9 @@ class ForestEngine(MarginEngine):
         device, packed = self.device, self._packed
         encode, _ = self.encoder(packed.columns[columns])
         cuts = [packed.cuts[packed.first_cut[c] : packed.first_cut[c + 1]] for c in columns]
-        arrays = np.concatenate(cuts), np.cumsum([0, *map(len, cuts)]), np.zeros(len(cuts), "i4")
-        tables = tuple(map(device.put, arrays))
+        first_cut = np.cumsum([0, *map(len, cuts)])
+        search = Search(*map(device.put, search_trees(np.concatenate(cuts), first_cut)))
+        tables = search, device.put(first_cut), device.xp.zeros(len(cuts), np.int32)
 
         def find(rows: slice) -> Array:
             values = device.put(encode(self.job.table.view(rows)))
