@@ -83,7 +83,8 @@ def make_plan(
         scoring = max(each.bytes_per_prediction for each in whole) + 24 * job.data.options.by_row
         cached = max(min(CACHED_SCORES[job.device.kind] // n_rows, n_variants), 1)
         # Kept variants spare whole passes, so scoring takes only a part of what can be spared.
-        wanted = min(cached * max(threads, 1), 1 + budget.spare // (2 * scoring * n_rows))
+        for_scoring = budget.spare // (8 if narrow else 2)
+        wanted = min(cached * max(threads, 1), 1 + for_scoring // (scoring * n_rows))
         at_once = budget.reserve_items(scoring * n_rows, wanted)
         scoring_threads = min(threads, at_once)
         scored = at_once // max(scoring_threads, 1)
@@ -98,9 +99,12 @@ def make_plan(
         gathered = budget.reserve_items(each, most)
         if narrow:  # Nothing asks for memory after this but the tiles.
             workable = Tile(2 * gathered, min(4 * WORKABLE_ROWS, n_rows))
-            tiles = max(budget.left // 4, engine.tile_bytes(workable, donors) * max(threads, 1))
-            more = int(max(min(most - gathered, (budget.left - tiles) // each), 0))
-            budget.reserve(more * each)
+            tiles = engine.tile_bytes(workable, donors) * max(threads, 1)
+            # On the CPU, threads' buffers are freed before the scoring, whose memory they may use.
+            lent = at_once * scoring * n_rows if threads and job.device.kind == "cpu" else 0
+            room = budget.left - max(max(tiles, budget.left // 5) - lent, 0)
+            more = int(max(min(most - gathered, room // each), 0))
+            budget.reserve(more * each - lent)
             gathered += more
             tile = engine.best_tile(gathered, donors)
         tile = Tile(min(tile.variants, gathered), tile.rows)

@@ -50,7 +50,7 @@ class NarrowEngine(Engine):
 
         budget = self.job.budget
         # One set of variants may still be under way while the next is prepared.
-        each_set = packed.nbytes + launches.program_bytes(packed)
+        budget.reserve(2 * (packed.nbytes + launches.program_bytes(packed)))
         if self._streams:
             self._n_readers = max(engine.threads(donors.n_rows), 1)
             read = self._n_readers * (engine.encoded.piece_row_bytes + 4 * engine.encoded.width)
@@ -58,10 +58,10 @@ class NarrowEngine(Engine):
             budget.reserve(self._piece * read)
             most_kept = max(budget.left // (self.row_bytes * donors.n_rows), 1)
             n_features = math.ceil((most_kept - 1) / donors.n_repeats) + 1
-            n_columns = sum(sorted(map(len, columns))[-n_features:])
-            each_set += self.job.table.n_rows * n_columns * self._bin_type.itemsize
-        budget.reserve(2 * each_set + NODE_BYTES * len(packed.nodes))
-        budget.reserve(4 * packed.n_channels * donors.n_rows)
+            # Two sets of one sweep may each hold the feature that lies between them.
+            n_columns = sum(sorted(map(len, columns))[-n_features:]) + max(map(len, columns))
+            budget.reserve(self.job.table.n_rows * n_columns * self._bin_type.itemsize)
+        budget.reserve(NODE_BYTES * len(packed.nodes) + 4 * packed.n_channels * donors.n_rows)
 
     @cached_property
     def _own_sums(self) -> Array:
