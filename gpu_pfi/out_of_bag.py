@@ -48,8 +48,9 @@ def oob_importance(
         As in `permutation_importance`, but not a scorer that calls the model. "auto" is that of
         the forest's `oob_score_`, which is then the baseline: "r2" or "accuracy".
     **options
-        Those of `permutation_importance`, except `offset`. Rows count equally, as in `oob_score_`,
-        unless `sample_weight` is given here too.
+        Those of `permutation_importance`, except `offset` and `clusters`. Rows count equally, as in
+        `oob_score_`, unless `sample_weight` is given here too. With several rows for each customer
+        or the like, use `cv_importance`: a tree that missed one row has seen the others.
 
     Returns
     -------
@@ -69,6 +70,12 @@ def oob_importance(
     bag = checked_bag(model)
     if options.get("offset") is not None:
         raise ValueError("offset does not go with oob_importance: forests take none. Leave it out.")
+    if options.get("clusters") is not None:
+        raise ValueError(
+            "clusters does not go with oob_importance: a tree that did not see a row has seen "
+            "others of its cluster, so any feature that tells clusters apart would seem to matter. "
+            "Use cv_importance, whose folds keep clusters whole."
+        )
     if isinstance(metric, str) and metric.lower() == "auto" and options.get("pos_label") is None:
         if callable(bag.fitted.oob_score):
             raise ValueError(

@@ -204,6 +204,7 @@ def test_what_it_cannot_serve_is_refused_by_name():
         (grown.set_params(n_estimators=3).fit(X, y), {}, "warm_start"),
         (scored.fit(X, y), {"metric": "auto"}, "forest's own oob_score"),
         (forest, {"offset": y}, "^offset does not go with oob_importance"),
+        (forest, {"clusters": np.arange(90) // 9}, "^clusters does not go with.*cv_importance"),
         (forest, {"metric": lambda model, X, y: 0.0}, "^oob_importance does not go with metric"),
         (forest, {"engine": "linear"}, "^engine='linear' cannot serve"),
     ]:
