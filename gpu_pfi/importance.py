@@ -1,18 +1,22 @@
 """The entry points, each a few lines over `Evaluator`."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import numpy as np
 
 from gpu_pfi.backend.arrays import HostArray, to_host
 from gpu_pfi.backend.devices import Device
+from gpu_pfi.backend.memory import Budget
 from gpu_pfi.data import Swap
 from gpu_pfi.data.regions import is_region
 from gpu_pfi.data.targets import check_labels
+from gpu_pfi.engines.row_inputs import WithOffset
 from gpu_pfi.evaluator import OneMetric, SeveralMetrics, evaluator_of, prepare
-from gpu_pfi.execution.setup import parse_model, table_for
+from gpu_pfi.execution.setup import memory_limit, parse_model, table_for
 from gpu_pfi.models import Output
+from gpu_pfi.models.offsets import check_offset
 from gpu_pfi.options import (
     OPTION_NAMES,
     EngineName,
@@ -22,7 +26,7 @@ from gpu_pfi.options import (
     require,
 )
 from gpu_pfi.results import Comparison, Result
-from gpu_pfi.shuffles.choice import sampled
+from gpu_pfi.shuffles.choice import choose_shuffles, sampled
 from gpu_pfi.shuffles.donors import Shuffles
 
 if TYPE_CHECKING:
@@ -216,6 +220,8 @@ def plot_permuted(
     feature_names: Iterable[Hashable] | None = None,
     axis: int = -1,
     n_samples: float | None = 5000,
+    within: Any = None,
+    offset: Any = None,
     seed: int | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -225,7 +231,7 @@ def plot_permuted(
 
     Parameters
     ----------
-    model, X, y, feature_names, axis, n_samples, seed
+    model, X, y, feature_names, axis, n_samples, within, offset, seed
         As in `permutation_importance`. A plain function must be wrapped in a `Predictor`.
     feature
         The name or position of a column, a list of them to shuffle together, the key of a part of
@@ -244,7 +250,8 @@ def plot_permuted(
     if isinstance(feature, list):
         features = {" + ".join(map(str, feature)): feature}
     options: OptionKeywords = {"features": features, "feature_names": feature_names, "axis": axis}
-    data = sampled(prepare(X, y, options | {"n_samples": n_samples, "seed": seed}))
+    options |= {"n_samples": n_samples, "within": within, "offset": offset, "seed": seed}
+    data = sampled(prepare(X, y, options | {"n_repeats": 1}))
     adapted = parse_model(model, data).model
     if adapted.off_scale:
         raise ValueError(
@@ -262,11 +269,17 @@ def plot_permuted(
             "probability of each of its classes. permutation_importance serves other models."
         )
     table, rows = table_for(adapted, data), slice(0, data.table.n_rows)
-    swap = Swap(rows, data.groups[0], permutations(data.n_rows, 1, data.options.seed)[0])
+    shuffles = choose_shuffles(data, Device(), Budget(memory_limit(data, Device())))
+    donors = shuffles.draw(shuffles.variants(np.arange(1))).donors(rows)
+    swap = Swap(rows, data.groups[0], donors[0])
+    predict: Callable[..., Any] = adapted.predict
+    if (margins := data.row_data.offset) is not None:
+        check_offset(adapted, margins)
+        predict = partial(WithOffset(adapted), offset=to_host(margins))
     actual, shown = targets.truth[0], []
     for swaps in ([], [swap]):
         with table.stack(rows).swapped(swaps) as shuffled, adapted.predicting():
-            values = to_host(adapted.predict(shuffled, [output])[output]).copy()
+            values = to_host(predict(shuffled, frozenset([output]))[output]).copy()
         if not targets.classes and values.shape[1] > 1:
             raise ValueError(
                 f"The model predicts {values.shape[1]} values a row, and plot_permuted shows one. "

@@ -154,3 +154,17 @@ def test_plot_permuted_draws_the_probability_of_each_rows_own_class(monkeypatch)
     shuffled = reference.shuffled(X, [0], gpu_pfi.permutations(240, 1, 0)[0])
     for drawn, data in zip(stages, (X, shuffled), strict=True):
         np.testing.assert_allclose(drawn, model.predict_proba(data)[range(240), actual])
+
+
+def test_plot_permuted_takes_an_offset_and_labels_to_shuffle_within(monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr("gpu_pfi.results.plots.draw_permuted", lambda *drawn, **labels: drawn)
+    model = pytest.importorskip("xgboost").XGBRegressor(n_estimators=3, objective="count:poisson")
+    model.fit(X, abs(Y), base_margin=WEIGHTS)
+    pairs = np.arange(240) // 2
+    _, *stages = gpu_pfi.plot_permuted(model, X, abs(Y), "a", offset=WEIGHTS, within=pairs)
+    swapped = reference.shuffled(X, [0], np.arange(240) ^ 1)
+    for drawn, data in zip(stages, (X, swapped), strict=True):
+        np.testing.assert_allclose(drawn, model.predict(data, base_margin=WEIGHTS), rtol=1e-5)
+    with pytest.raises(ValueError, match="offset cannot be given to this model"):
+        gpu_pfi.plot_permuted(MODELS["linear"], X, Y, "a", offset=WEIGHTS)

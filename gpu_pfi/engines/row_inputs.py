@@ -18,11 +18,11 @@ def predicting(job: Job, model: Model) -> tuple[Callable[..., Predictions], Host
     if job.unseen is not None:
         return as_bag(model).predict, job.unseen
     if job.offset is not None:
-        return _WithOffset(model), to_host(job.offset)
+        return WithOffset(model), to_host(job.offset)
     return model.predict, None
 
 
-class _WithOffset:
+class WithOffset:
     """Only XGBoost predicts with an offset, so the link is ours. The first call checks that it
     turns the model's own margins into its own predictions."""
 
