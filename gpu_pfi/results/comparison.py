@@ -30,6 +30,9 @@ class Comparison(Pickled, Mapping[Any, Result]):
     Use it as a dict: `comparison[label]`, `in`, `len`, `keys()`,
     `values()`, `items()` and `get()`. It pickles, and may be empty.
 
+    To make your own, pass a dict of labels to results, as in `Comparison(results, by="step")`. Each
+    may also be the comparison that a call with several metrics returns.
+
     Attributes
     ----------
     by
@@ -64,15 +67,15 @@ class Comparison(Pickled, Mapping[Any, Result]):
 
     def __init__(
         self,
-        results: Mapping[Any, Result],
+        results: "Mapping[Any, Result | Comparison]",
         skipped: Mapping[Any, str] = MappingProxyType({}),
         by: By = "model",
         per_metric: bool = False,
     ) -> None:
-        self._results: dict[Hashable, Result] = dict(results)
+        self._results = _flattened(results)
         self._skipped = dict(skipped)
         self._by = by
-        self._per_metric = per_metric
+        self._per_metric = per_metric or any(isinstance(r, Comparison) for r in results.values())
 
     @property
     def skipped(self) -> Mapping[Any, str]:
@@ -170,6 +173,19 @@ class Comparison(Pickled, Mapping[Any, Result]):
 
     def _repr_html_(self) -> str:
         return display.as_html(self._describe(), self.to_frame())
+
+
+def _flattened(results: Mapping[Any, Any]) -> dict[Hashable, Result]:
+    """With a key of `(label, metric)` where each label has a comparison of metrics."""
+    if isinstance(results, Mapping):
+        if all(isinstance(each, Result) for each in results.values()):
+            return dict(results)
+        if all(isinstance(each, Comparison) and each.by == "metric" for each in results.values()):
+            return {(label, key): each[key] for label, each in results.items() for key in each}
+    raise TypeError(
+        "results must be a dict of each label to a Result, or of each label to the Comparison of "
+        "a call with several metrics. For a list, pass dict(enumerate(results))."
+    )
 
 
 def _describe_member(result: Result) -> str:

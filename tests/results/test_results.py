@@ -234,3 +234,14 @@ def test_comparison_may_be_empty(per_metric):
     assert "0 results" in history._repr_html_()
     with pytest.raises(ValueError, match="nothing to plot"):
         history.plot()
+
+
+def test_a_comparison_takes_each_steps_several_metrics():
+    first, second = make_result([[3]]), make_auc([[0.6]])
+    step = Comparison({"mse": first, "auc": second}, by="metric")
+    history = Comparison({1: step, 2: step}, by="step")
+    assert history.per_metric and history[2, "auc"] is second
+    assert history.to_frame().columns.tolist() == [(1, "mse"), (1, "auc"), (2, "mse"), (2, "auc")]
+    for results in [first], {1: first, 2: step}, {1: history}, {1: 0.5}:
+        with pytest.raises(TypeError, match="results must be a dict of each label to a Result"):
+            Comparison(results)
