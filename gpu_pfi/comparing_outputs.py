@@ -57,7 +57,9 @@ def compare_outputs(
     """
     data = sampled(prepare(X, y, options))
     parsed = parse_model(model, data)
-    by_target = data.row_data.y.shape[1] > 1
+    # The columns of a survival model's y make one target.
+    orders = parsed.model.off_scale and parsed.model.objective.only_orders
+    by_target = data.row_data.y.shape[1] > 1 and not orders
     check_classes(metrics_of(data).values(), parsed.model, data.row_data)
     if by_target:
         wanted = dict(zip(_target_names(y, data), _for_targets(parsed.model, data), strict=True))
@@ -88,7 +90,7 @@ def compare_outputs(
 def _for_classes(model: Model, data: Dataset) -> dict[Hashable, Definitions]:
     if model.classes is None:
         raise ValueError(
-            "compare_outputs needs a classifier, or a y with several columns. This model predicts "
+            "compare_outputs needs a classifier, or a y with several targets. This model predicts "
             "one value, so use permutation_importance."
         )
     if data.options.pos_label is not None:

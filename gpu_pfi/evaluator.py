@@ -145,6 +145,11 @@ def prepare(X: Any, y: Any, options: OptionKeywords) -> Dataset:
         return _prepare_loader(X, y, checked_options(options))
     check_same_order(X, y, "y")
     for name in ROW_OPTIONS:
+        if isinstance(column := options.get(name), str):
+            raise TypeError(
+                f"{name} takes a value for each row, not a column's name. Pass {name}="
+                f"X[{column!r}], and drop that column from X unless it is a feature."
+            )
         check_same_order(X, options.get(name), name)
     return Dataset.checked(X, y, checked_options(options))
 

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 import secrets
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from numbers import Integral, Real
@@ -136,12 +136,19 @@ def checked_seed(seed: Any) -> int:
     return secrets.randbits(32) if seed is None or seed == -1 else int(seed)
 
 
+def nearest_option(name: str, known: Sequence[str]) -> str:
+    """The sentence that ends an error about an unknown option, which may be another library's."""
+    ours = {"random_state": "seed", "scoring": "metric"}
+    ours |= dict.fromkeys(("groups", "group", "group_id", "qid"), "clusters")
+    ours |= dict.fromkeys(("base_margin", "init_score", "baseline"), "offset")
+    is_known = ours.get(name) in known
+    return f"Did you mean {ours[name]!r}?" if is_known else nearest_names(name, known)
+
+
 def checked_options(keywords: Mapping[str, Any]) -> Options:
     """With the seed drawn."""
     for name in keywords.keys() - OPTION_NAMES:
-        ours = {"random_state": "seed", "scoring": "metric"}.get(name)
-        hint = f"Did you mean {ours!r}?" if ours else nearest_names(name, OPTION_NAMES)
-        raise TypeError(f"{name!r} is not an option. {hint}")
+        raise TypeError(f"{name!r} is not an option. {nearest_option(name, OPTION_NAMES)}")
     given = Options(**keywords)
     samples, device = given.n_samples, given.device
     rules = {

@@ -121,7 +121,7 @@ def test_a_classifier_of_labels_alone_gets_f1():
         (LABELS, {"metric": "logloss"}, "'logloss' cannot score each class"),
         (LABELS, {"metric": make_scorer(f1_score, average="macro")}, "cannot score each class"),
         (LABELS, {"pos_label": "a"}, "each class in turn as pos_label"),
-        (VALUES[:, 0], {}, "needs a classifier, or a y with several columns"),
+        (VALUES[:, 0], {}, "needs a classifier, or a y with several targets"),
         (VALUES, {"metric": lambda model, X, y: 0.0}, "cannot score one target"),
     ],
 )

@@ -22,6 +22,8 @@ from gpu_pfi.shuffles.choice import sampled
 
 __all__ = ["cv_importance"]
 
+CONFIDENCE = 0.95
+
 
 @overload
 def cv_importance(
@@ -115,15 +117,17 @@ def _run_folds(
     if options.time_limit:
         options = replace(options, time_limit=options.time_limit / len(splits))
     results: dict[int, dict[Hashable, Result]] = {}
-    skipped = {}
+    skipped, lack = {}, None
     for fold, (train, test) in enumerate(splits):
         try:
             held_out = sampled(data.take(test))
             parsed = parse_model(fitter.model(fold, train), held_out)
             if not has_confidence and not results:
-                options = replace(options, confidence=_default_confidence(parsed, held_out))
+                lack = _why_no_interval(parsed, held_out)
+                options = replace(options, confidence=None if lack else CONFIDENCE)
             found = by_metric(evaluator_of(replace(held_out, options=options))(parsed))
-            results[fold] = dict(zip(keys, _among_all(found.values(), test), strict=True))
+            own = (replace(each, _no_interval=lack) for each in found.values())
+            results[fold] = dict(zip(keys, _among_all(own, test), strict=True))
         except Unscorable as reason:
             skipped[fold] = str(reason)
     if not results:
@@ -138,14 +142,14 @@ def _among_all(results: Iterable[Result], test: HostArray) -> list[Result]:
     return [replace(each, rows=test if each.rows is None else test[each.rows]) for each in results]
 
 
-def _default_confidence(parsed: ParsedModel, data: Dataset) -> float | None:
-    """None where the options or a metric bear no interval. Other errors come again in the run."""
+def _why_no_interval(parsed: ParsedModel, data: Dataset) -> str | None:
+    """None if the options and the metrics bear one. Other errors come again in the run."""
     try:
-        asking = checked_options(vars(data.options) | {"confidence": 0.95})
+        asking = checked_options(vars(data.options) | {"confidence": CONFIDENCE})
         bind_metrics(parsed.model, replace(data, options=asking), Device())
-    except ValueError:
-        return None
-    return asking.confidence
+    except ValueError as error:
+        return f"Asking for one fails: {error}"
+    return None
 
 
 def _check_same_question(results: Mapping[int, Mapping[Hashable, Result]]) -> None:

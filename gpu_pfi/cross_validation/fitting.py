@@ -23,6 +23,7 @@ class Fitter:
     def __init__(self, estimator: Any, data: Dataset, X: Any, y: Any) -> None:
         self._estimator, self._data = estimator, data
         self.fitted = list(estimator) if isinstance(estimator, list | tuple) else []
+        _check_usable(estimator, self.fitted)
         first = self.fitted[0] if self.fitted else estimator
         tags = _tags(first)
         self.is_classifier = getattr(tags, "estimator_type", None) == "classifier"
@@ -37,11 +38,6 @@ class Fitter:
         self.X_to_split = X if hasattr(X, "shape") else np.empty((data.n_rows, 0))
         """A splitter of the user's own may read dates from it."""
 
-        if not self.fitted and not (hasattr(estimator, "fit") and hasattr(estimator, "get_params")):
-            raise TypeError(
-                f"estimator is a {type(estimator).__name__}, which cannot be cloned and fitted. "
-                f"Pass a scikit-learn estimator, or {FIT_THEM_YOURSELF}."
-            )
         self._names = {} if self.fitted else _parameter_names(estimator, data.row_data)
 
     def model(self, fold: int, train: HostArray) -> Any:
@@ -58,16 +54,35 @@ class Fitter:
         with device_of(data.table.gpu_index).active():
             own, table = data.row_data.take(rows), data.table.take(rows)
             given = {name: _values(own, field, name) for field, name in self._names.items()}
+            if self._names.get("clusters", "").endswith("qid") and own.weights is not None:
+                given[self._names["weights"]] = _query_weights(own)
             with table.stack(slice(0, len(rows))).swapped([]) as X:
                 model.fit(X, _safe_indexing(self.y, rows), **given)
         return model
 
 
+def _check_usable(estimator: Any, fitted: list[Any]) -> None:
+    if isinstance(estimator, type):
+        raise TypeError(f"estimator is a class. Pass an instance, as in {estimator.__name__}().")
+    if is_instance(estimator, "lightgbm", "CVBooster"):
+        raise TypeError("estimator is a CVBooster. Pass its list of models, estimator.boosters.")
+    if not fitted and not (hasattr(estimator, "fit") and hasattr(estimator, "get_params")):
+        raise TypeError(
+            f"estimator is a {type(estimator).__name__}, which cannot be cloned and fitted. "
+            f"Pass a scikit-learn estimator, or {FIT_THEM_YOURSELF}."
+        )
+    if len(set(map(id, fitted))) < len(fitted):
+        raise ValueError(
+            "estimator lists the same model for several folds. If a loop fitted it again and "
+            "again, it holds only the last fit, which saw the other folds' test rows: fit a new "
+            "model for each fold. For one model that saw none of X, use permutation_importance."
+        )
+
+
 def _tags(estimator: Any) -> Any:
     from sklearn.utils import get_tags
 
-    known = hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type)
-    return get_tags(estimator) if known else None
+    return get_tags(estimator) if hasattr(estimator, "__sklearn_tags__") else None
 
 
 def _targets(y: Any, data: Dataset) -> Any:
@@ -82,6 +97,12 @@ def _values(rows: RowData, field: str, parameter: str) -> Array:
     if field == "clusters" and parameter.endswith("group"):
         return np.unique(values, return_counts=True)[1]
     return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def _query_weights(rows: RowData) -> HostArray:
+    """XGBoost's rankers take one for each query. NDCG too gives it the mean of its rows'."""
+    queries = np.unique(np.asarray(rows.clusters), return_inverse=True)[1]
+    return np.bincount(queries, to_host(rows.weights)) / np.bincount(queries)
 
 
 def _parameter_names(estimator: Any, rows: RowData) -> dict[str, str]:
@@ -103,7 +124,16 @@ def _parameter_names(estimator: Any, rows: RowData) -> dict[str, str]:
         if rows.clusters is None:
             raise ValueError("estimator is a ranker. Pass each row's query as clusters.")
         names["clusters"] = name
+    elif any(_is_ranker(part) for part in estimator.get_params().values()):
+        raise ValueError(
+            f"estimator holds a ranker, and {type(estimator).__name__} cannot hand it the queries. "
+            f"Pass the ranker alone or at the end of a pipeline, or {FIT_THEM_YOURSELF}."
+        )
     return names
+
+
+def _is_ranker(part: Any) -> bool:
+    return inspect.ismethod(getattr(part, "fit", None)) and bool(_find(part, QUERIES))
 
 
 def _find(estimator: Any, known: tuple[str, ...]) -> str | None:

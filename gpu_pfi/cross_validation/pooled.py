@@ -32,8 +32,10 @@ def pooled_result(folds: Comparison, data: Dataset) -> Result:
         return ", ".join(dict.fromkeys(filter(None, (getattr(each, field) for each in results))))
 
     first, baseline = results[0], float(mean([each.baseline for each in results]))
-    with device_of(data.table.gpu_index).active():
-        scored = replace(data, row_data=data.row_data.take(rows), n_rows=len(rows))
+    scored = data  # Several metrics then share one record of the rows' options.
+    if len(rows) < data.n_rows:
+        with device_of(data.table.gpu_index).active():
+            scored = replace(data, row_data=data.row_data.take(rows), n_rows=len(rows))
     result = replace(
         first,
         baseline=baseline,

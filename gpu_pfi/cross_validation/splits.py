@@ -63,8 +63,7 @@ def _default_splitter(count: int, data: Dataset, fitter: Fitter) -> Any:
 def _split(splitter: Any, data: Dataset, fitter: Fitter) -> list[Split]:
     given, groups = data.options.clusters, {}
     if given is not None:
-        # Group folds depend on the labels' own order, which our numbers for them do not keep.
-        groups["groups"] = to_host(as_vector(given, "clusters")).ravel()
+        groups["groups"] = _groups(given, data)
     with warnings.catch_warnings():
         # Whether clusters stay whole is checked below, for every kind of splitter.
         warnings.filterwarnings("ignore", "The groups parameter is ignored")
@@ -74,6 +73,16 @@ def _split(splitter: Any, data: Dataset, fitter: Fitter) -> list[Split]:
             hint = "" if groups or "groups" not in str(error) else " Pass the groups as clusters."
             raise ValueError(f"cv cannot split these rows: {error}{hint}") from error
     return _as_positions(found, data.n_rows)
+
+
+def _groups(given: Any, data: Dataset) -> HostArray:
+    """Group folds depend on the labels' own order, which our numbers for them do not keep."""
+    labels = to_host(as_vector(given, "clusters")).ravel()
+    try:
+        np.sort(labels)
+    except TypeError:  # Labels of mixed types have no order.
+        return np.asarray(data.row_data.clusters)
+    return labels
 
 
 def _as_positions(splits: Iterable[Any], n_rows: int) -> list[Split]:

@@ -272,7 +272,8 @@ def series_values(series: Any) -> Array:
     among objects. Beside a missing entry, booleans and very large integers become objects.
     """
     if _is_pandas_series(series):
-        return _pandas_values(getattr(series, "array", series))
+        flat = series.to_flat_index() if is_instance(series, "pandas", "MultiIndex") else series
+        return _pandas_values(getattr(flat, "array", flat))
     if is_instance(series, "cudf", "Series", "Index"):
         return _cudf_values(sys.modules["cudf"].Series(series))
     if is_instance(series, "polars", "Series"):

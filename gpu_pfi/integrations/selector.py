@@ -1,6 +1,7 @@
 """Cross-validated importances as a scikit-learn estimator and feature selector."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, cast
 
@@ -17,10 +18,17 @@ from gpu_pfi.cross_validation import cv_importance
 from gpu_pfi.cross_validation.fitting import Fitter
 from gpu_pfi.cross_validation.ordering import OrderedRows
 from gpu_pfi.data.dataset import Dataset
-from gpu_pfi.errors import nearest_names
 from gpu_pfi.evaluator import prepare
 from gpu_pfi.metrics.selection import is_several
-from gpu_pfi.options import OPTION_NAMES, ROW_OPTIONS, OptionKeywords, repeatable, require
+from gpu_pfi.models import adapt
+from gpu_pfi.options import (
+    OPTION_NAMES,
+    ROW_OPTIONS,
+    OptionKeywords,
+    nearest_option,
+    repeatable,
+    require,
+)
 from gpu_pfi.pickling import Pickled
 from gpu_pfi.results.discoveries import check_fdr
 
@@ -120,10 +128,11 @@ class PermutationImportance(Pickled, SelectorMixin, MetaEstimatorMixin, BaseEsti
         validate_data(self, X, y, skip_check_array=True)
         data = prepare(X, y, options)
         groups = _checked_groups(data)
-        if is_regressor(self.estimator) and data.row_data.y.shape[1] > 1:
-            options.setdefault("metric", "mse")  # The mean of several RMSEs has no interval.
         fitter = Fitter(self.estimator, data, X, y)
         self.estimator_ = fitter.fit(np.arange(data.n_rows))
+        several = is_regressor(self.estimator) and data.row_data.y.shape[1] > 1
+        if several and not adapt(self.estimator_).off_scale:  # Survival times are one target.
+            options.setdefault("metric", "mse")  # The mean of several RMSEs has no interval.
         try:
             self.result_ = cv_importance(self.estimator, X, y, self.cv, **options)
         except OrderedRows:  # scikit-learn requires its estimators to accept sorted rows.
@@ -140,7 +149,7 @@ class PermutationImportance(Pickled, SelectorMixin, MetaEstimatorMixin, BaseEsti
         options = {"seed": 0} | self._options
         for name, values in params.items():
             if name not in ROW_OPTIONS:
-                raise TypeError(f"fit takes no {name!r}. {nearest_names(name, ROW_OPTIONS)}")
+                raise TypeError(f"fit takes no {name!r}. {nearest_option(name, ROW_OPTIONS)}")
             if values is not None and options.get(name) is not None:
                 raise ValueError(f"{name} was given to the constructor and to fit. Pass it once.")
             options[name] = options.get(name) if values is None else values
@@ -153,6 +162,10 @@ class PermutationImportance(Pickled, SelectorMixin, MetaEstimatorMixin, BaseEsti
         mask = np.zeros(len(self.feature_importances_), bool)
         for feature in self.result_.select(self.fdr):
             mask[self._groups[feature]] = True
+        reasons = self.result_.interval_reasons or {}
+        if len(reasons) == len(self._groups):  # scikit-learn's own warning would blame noise.
+            first = next(iter(reasons.values()))
+            warnings.warn(f"No feature has an interval, so none is kept. {first}", stacklevel=2)
         return mask
 
     predict = _delegated("predict")
@@ -163,6 +176,12 @@ class PermutationImportance(Pickled, SelectorMixin, MetaEstimatorMixin, BaseEsti
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """`estimator_.score`, on all of the columns."""
         check_is_fitted(self)
+        if (self.result_.options or {}).get("offset") is not None:
+            raise ValueError(
+                "score would leave out the offset that this estimator was fitted with, so RFECV or "
+                "a search would choose by wrong predictions. Select with RFE or get_support, or "
+                "score estimator_ with the rows' offset yourself."
+            )
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         return self.estimator_.score(X, y, **weights)
 

@@ -51,14 +51,15 @@ def some_names(names: Sequence[Hashable]) -> str:
     return ", ".join(short_names(names[:MAX_NAMED])) + (f" and {hidden:,} more" * (hidden > 0))
 
 
-def describe_labels(options: Mapping[str, Any]) -> list[str]:
-    """A line for `within` and one for `clusters`, from a result's options."""
+def describe_labels(options: Mapping[str, Any], folds: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A line for `within` and one for `clusters`, from the options of a result and its folds."""
     lines = []
     if options.get("within") is not None:
-        sizes = np.unique(options["within"], return_counts=True)[1]
-        lines.append(f"Shuffled within {count(len(sizes), 'label')}")
-        if alone := int((sizes == 1).sum()):
+        lines.append(f"Shuffled within {count(len(np.unique(options['within'])), 'label')}")
+        sizes = [np.unique(each["within"], return_counts=True)[1] for each in folds or [options]]
+        if alone := int((np.concatenate(sizes) == 1).sum()):
             lines[-1] += f"; {count(alone, 'row')} had no other row to take a value from"
+            lines[-1] += " in the same fold" * bool(folds)
     if options.get("clusters") is not None:
         lines.append(f"The rows are in {count(len(np.unique(options['clusters'])), 'cluster')}")
     return lines

@@ -148,6 +148,9 @@ class Result(Pickled):
     folds: Any = None
     _p_values: HostArray | None = None
 
+    _no_interval: str | None = None
+    """Why `cv_importance` could not give the interval that it gives by default."""
+
     _evidence: HostArray | None = None
     """What `cv_importance` pools. No pickle holds it, so its layout is free to change."""
 
@@ -188,10 +191,8 @@ class Result(Pickled):
         """
         check_fdr(fdr)
         if (p_values := self.p_values) is None:
-            raise ValueError(
-                "select needs an interval, and this result has none. Run the call again with "
-                "confidence=0.95."
-            )
+            advice = self._no_interval or "Run the call again with confidence=0.95."
+            raise ValueError(f"select needs an interval, and this result has none. {advice}")
         kept = benjamini_hochberg(p_values, fdr) & (self.importances_mean > 0)
         return list(compress(self.features, kept))
 
@@ -348,7 +349,8 @@ def _describe(result: Result) -> list[str]:
     title = "Conditional permutation" if result.conditional else "Permutation"
     change = "fall" if result.greater_is_better else "rise"
     lines = [f"{title} importance: the {change} in {result.metric}", describe_run(result)]
-    lines += display.describe_labels(result.options or {})
+    folds = [each.options for each in (result.folds or {}).values()]
+    lines += display.describe_labels(result.options or {}, folds)
     if caveat := summarise(result, "difference").caveat:
         lines.append(caveat)
     if result.confidence is not None:

@@ -227,7 +227,7 @@ class Deaf(Ridge):
         raise AssertionError("A call that is refused must fit nothing.")
 
 
-ROWS, FITTED = np.arange(N), [Ridge().fit(X, Y)] * 5
+ROWS, FITTED = np.arange(N), [Ridge().fit(X, Y) for _ in range(5)]
 
 
 @pytest.mark.parametrize(
@@ -272,3 +272,54 @@ def test_the_default_interval_gives_way_where_there_can_be_none(options):
 def test_an_interval_that_was_asked_for_is_given_or_refused():
     with pytest.raises(ValueError, match="confidence needs a loss for each row"):
         cv_importance(LogisticRegression(), X, Y > 0, metric="f1", confidence=0.9)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"metric": "neg_median_absolute_error"}, "needs a loss for each row"),
+        ({"conditional": True}, "does not go with conditional"),
+        ({"confidence": None}, "again with confidence=0.95"),
+    ],
+)
+def test_select_says_why_there_is_no_interval(options, cause):
+    result = pickle.loads(pickle.dumps(cv_importance(Ridge(), X, Y, 2, **RUN | options)))
+    with pytest.raises(ValueError, match=cause):
+        result.select()
+
+
+def test_rows_that_a_fold_leaves_alone_with_their_label_are_counted():
+    labels = np.r_[np.arange(N // 2) // 2, np.arange(N // 2) // 2]  # The last is once in each half.
+    printed = repr(cv_importance(Ridge(), X, Y, 2, within=labels, **RUN))
+    assert "31 labels; 2 rows had no other row to take a value from in the same fold" in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"groups": CLUSTERS}, "Did you mean 'clusters'"),
+        ({"base_margin": Y}, "Did you mean 'offset'"),
+        ({"clusters": "customer"}, r"Pass clusters=X\['customer'\]"),
+    ],
+)
+def test_other_libraries_habits_get_our_way(options, advice):
+    with pytest.raises(TypeError, match=advice):
+        cv_importance(Ridge(), X, Y, **options)
+
+
+def test_one_model_that_a_loop_fitted_for_every_fold_is_refused():
+    model = Ridge()
+    models = [model.fit(X[train], Y[train]) for train, _ in ms.KFold(3).split(X)]
+    with pytest.raises(ValueError, match="the same model for several folds"):
+        cv_importance(models, X, Y, 3)
+    with pytest.raises(TypeError, match=r"Pass an instance, as in Ridge\(\)"):
+        cv_importance(Ridge, X, Y)
+
+
+def test_clusters_may_have_several_levels_or_mixed_types():
+    numbers = np.arange(N) // 3
+    mixed = np.array([at if at % 2 else str(at) for at in numbers.tolist()], object)
+    expected = cv_importance(Ridge(), X, Y, 2, clusters=numbers, **RUN)
+    for clusters in pd.MultiIndex.from_arrays([numbers // 5, numbers % 5]), mixed:
+        found = cv_importance(Ridge(), X, Y, 2, clusters=clusters, **RUN)
+        assert_allclose(found.interval, expected.interval)

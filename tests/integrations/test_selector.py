@@ -107,3 +107,9 @@ def test_groups_are_kept_or_dropped_whole():
 def test_bad_input_is_refused_by_name(options, params, message):
     with pytest.raises((TypeError, ValueError), match=message):
         PermutationImportance(Ridge(), **options).fit(X, Y, **params)
+
+
+def test_it_says_when_too_few_clusters_keep_every_feature_out():
+    selector = PermutationImportance(Ridge()).fit(X, Y, clusters=np.arange(200) % 10)
+    with pytest.warns(UserWarning, match="No feature has an interval.*clusters"):
+        assert not selector.get_support().any()
