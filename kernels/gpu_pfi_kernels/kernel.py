@@ -58,6 +58,12 @@ def portable(function: Function) -> Function:
     return cast(Function, register_jitable(**HELPER_OPTIONS, error_model="numpy")(function))
 
 
+def optimised_alone(function: Function) -> Function:
+    """As `portable`, for loops that come out faster if they are optimised before being inlined."""
+    options = {name: value for name, value in HELPER_OPTIONS.items() if name != "pipeline_class"}
+    return cast(Function, register_jitable(**options, error_model="numpy")(function))
+
+
 @cache
 def _source_stamp() -> str:
     files = sorted(Path(__file__).parent.rglob("*.py"))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_pfi_kernels.kernel import Array, Team, kernel, portable, wide
+from gpu_pfi_kernels.kernel import Array, Team, kernel, optimised_alone, portable, wide
 
 ROWS = 128
 """The rows, and the cases, that a team takes at a time: one for each lane on CUDA."""
@@ -84,7 +84,7 @@ def _listed(model: Model, feature: Any, kind: int) -> slice:
     return slice(model.starts[at], model.starts[at + 1])
 
 
-@portable
+@optimised_alone
 def _look_up(
     team: Team, model: Model, table: Any, count: Any, columns: Array, slots: Array
 ) -> None:
@@ -127,7 +127,7 @@ def _passes(level: tuple[Array, Any, Any], case: Any) -> Any:
     return np.int32((values[case] >= low) & (values[case] <= high))
 
 
-@portable
+@optimised_alone
 def _add_tree(
     team: Team, model: Model, tree: Any, count: Any, columns: Array, sums: Array, first: Any
 ) -> None:
@@ -156,7 +156,7 @@ def _differ(values: Array, first: Any, second: Any, columns: Array) -> bool:
     return False
 
 
-@portable
+@optimised_alone
 def _list_cases(
     team: Team, values: Array, shuffled: Array, first_row: Any, n_rows: Any, donors: Array,
     first_donor: Any, sources: Array, cases: Array,
@@ -182,7 +182,7 @@ def _list_cases(
     return end
 
 
-@portable
+@optimised_alone
 def _sum_cases(
     team: Team, model: Model, scratch: Scratch, feature: Any, values: Array, first: Any, count: Any
 ) -> None:
