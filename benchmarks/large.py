@@ -45,7 +45,8 @@ def auc_beside_mse(report: Report, n_rows: int, folder: str) -> float:
     for job in "boosted", "auc":
         case = lengthened(JOBS[job].prepare(), n_rows, Path(folder, f"ratio-{job}.bin"))
         call = partial(case.run, memory_limit=limit)
-        # Four features fill the memory as all do, and warm the kernels and the file's pages.
+        call(n_samples=1000)  # Loading the kernels would otherwise count towards the peak.
+        # Four features fill the memory as all do, and warm the file's pages.
         peak = peak_bytes(partial(call, features=range(4)) if job == "auc" else call)
         seconds.append(timed(call)[0])
         shape, kept = f"{n_rows:,} x {case.X.shape[1]:,}", goal(size(limit), peak <= limit)
