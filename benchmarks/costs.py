@@ -10,7 +10,7 @@ import numpy as np
 import gpu_pfi
 from benchmarks.case import REPEATS, Case, Job, describe
 from benchmarks.jobs import JOBS, add_scale_options
-from benchmarks.measure import MEMORY_NOTE, median_seconds, peak_bytes
+from benchmarks.measure import MEMORY_NOTE, in_turns, median_seconds, peak_bytes
 from benchmarks.reference import error_against_loop
 from benchmarks.report import Report, duration, goal, make_parser, size, times
 
@@ -36,9 +36,8 @@ def report_parts(report: Report) -> None:
     def compare(
         name: str, call: Callable[[], object], other: str, parts: list[Case], limit: float
     ) -> None:
-        for each in call, *(part.run for part in parts):
-            each()
-        seconds, apart = median_seconds(call), sum(median_seconds(part.run) for part in parts)
+        seconds, *of_parts = in_turns(call, *(part.run for part in parts))
+        apart = sum(of_parts)
         cost = seconds / apart
         verdict = goal(times(limit), cost <= limit)
         report.row(name, duration(seconds), other, duration(apart), times(cost), verdict)
@@ -47,7 +46,7 @@ def report_parts(report: Report) -> None:
     features = {"pair": [0, 1]} | {str(column): [column] for column in range(2, 50)}
     paired = partial(singles.run, features=features)
     compare("48 columns and a pair", paired, "50 columns", [singles], 2)
-    for name in "calibrated", "voting", "stacking":
+    for name in "calibrated", "isotonic", "voting", "stacking":
         case = JOBS[name].prepare()
         folds = getattr(case.model, "calibrated_classifiers_", ())
         inner = [fold.estimator for fold in folds] or case.model.estimators_
@@ -64,8 +63,8 @@ def report_out_of_bag(report: Report) -> None:
         name = f"RandomForest, {job.trees} " + (f"trees of depth {depth}" if depth else "trees")
         plain = Case(describe(name, X, "r2"), forest, X, y, "r2")
         call = partial(gpu_pfi.oob_importance, forest, X, y, **plain.options)
-        error, _ = abs(call().baseline - forest.oob_score_), plain.run()
-        seconds, plain_seconds = median_seconds(call), median_seconds(plain.run)
+        error = abs(call().baseline - forest.oob_score_)
+        seconds, plain_seconds = in_turns(call, plain.run)
         cost = seconds / plain_seconds
         verdicts = goal(times(1), cost <= 1), report.verdict(error)
         report.row(plain.work, duration(seconds), duration(plain_seconds), times(cost), *verdicts)
@@ -86,7 +85,7 @@ def main() -> int:
     for name, case, call in variants(job, plain):
         with report.attempt(name):
             result = call()
-            seconds, memory = median_seconds(call), peak_bytes(call)
+            (seconds, plain_seconds), memory = in_turns(call, plain.run), peak_bytes(call)
             cost, limit = seconds / plain_seconds, LIMITS.get(name)
             report.row(
                 name,

@@ -33,6 +33,14 @@ def median_seconds(
     return statistics.median(seconds)
 
 
+def in_turns(*calls: Callable[[], object]) -> list[float]:
+    """Each call's median over 4 s. Taken in turns, they share any drift in the machine's speed."""
+    rounds: list[list[float]] = []
+    while len(rounds) < 5 or sum(map(sum, rounds)) < 4:
+        rounds.append([timed(call)[0] for call in calls])
+    return [statistics.median(each) for each in zip(*rounds, strict=True)]
+
+
 def peak_bytes(call: Callable[[], object]) -> int:
     # The resident size would miss whatever the allocator kept from an earlier call.
     tracemalloc.start()

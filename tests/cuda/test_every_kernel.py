@@ -45,6 +45,9 @@ def check_every_kernel(monkeypatch, n_rows, n_trees):
         model.fit(X[-3 * n_rows :], y[-3 * n_rows :])
         few = slice(n_rows // 3)
         check(model, X[few], y[few], engine=engine, features={0: [0, 2], 1: [1]})
+    ridge, queries = Ridge().fit(X, y), np.arange(n_rows) % 3
+    check(ridge, X[:n_rows], y[:n_rows], metric="c_index", n_repeats=1)
+    check(ridge, X[:n_rows], y[:n_rows].clip(0), metric="ndcg@3", clusters=queries, n_repeats=1)
     boosted = AdaBoostRegressor(n_estimators=n_trees, random_state=0).fit(X, y)
     check(boosted, X[:n_rows], y[:n_rows], metric="mae")
     calibrated = CalibratedClassifierCV(RidgeClassifier(), method="isotonic", cv=2).fit(X, y > 0)

@@ -73,7 +73,7 @@ def test_two_rare_columns_swapped(kind, memory_limit, seed, device, monkeypatch)
     options = {"device": device, "memory_limit": memory_limit}
     X = pd.DataFrame(X) if seed % 2 else X
     if memory_limit:  # A limit low enough to stream so few rows would make the tiles tiny.
-        monkeypatch.setattr(Budget, "try_reserve", lambda budget, size: False)
+        monkeypatch.setattr(Budget, "spare", 0)
     # The linear engine reads an array where it is, unless that is on another device.
     in_place = (kind, device, seed % 2) == ("linear", "cpu", 0)
     with streaming(bool(memory_limit) and not in_place):
