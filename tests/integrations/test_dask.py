@@ -362,11 +362,13 @@ def test_a_call_leaves_nothing_behind_but_what_the_user_persisted(client, data):
     np.testing.assert_array_equal(client.compute(spread).result(), X)
     plugins = client.run(lambda dask_worker: list(dask_worker.plugins))
     assert not [name for names in plugins.values() for name in names if "gpu-pfi" in name]
+    with pytest.raises(ValueError) as kept:  # Its traceback holds the call's objects.
+        permutation_importance(Ridge().fit(X, y), as_array(X), y[1:], client=client, **OPTIONS)
     del spread
     deadline = time.monotonic() + 10
     while (left := client.who_has()) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert not left
+    assert not left and kept.value
 
 
 def test_threads_share_a_client(client, data):

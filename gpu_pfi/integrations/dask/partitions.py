@@ -167,7 +167,7 @@ class Partitions:
             delayed = whole_rows.to_delayed().ravel().tolist()
         else:
             delayed = collection.to_delayed()
-        blocks = self._tasks.client.compute(delayed)
+        blocks = self._tasks.compute(delayed)
         lengths = self._tasks.each(_count_rows, blocks)
         kept = [block for block, length in zip(blocks, lengths, strict=True) if length]
         return kept, _spans(lengths)

@@ -20,7 +20,7 @@ class Tasks(ExitStack):
         super().__init__()
         self.client, self.name = client, f"gpu-pfi-{uuid.uuid4().hex}"
         self._futures: WeakSet[Future] = WeakSet()
-        self.callback(self.cancel)
+        self.callback(self._release)
 
     def submit(
         self, function: Callable[..., Any], *arguments: Any, on: str | None = None, rank: int = 0
@@ -30,6 +30,11 @@ class Tasks(ExitStack):
         future = self.client.submit(function, *arguments, pure=False, priority=rank, **place)
         self._futures.add(future)
         return future
+
+    def compute(self, delayed: list[Any]) -> list[Future]:
+        futures: list[Future] = self.client.compute(delayed)
+        self._futures.update(futures)
+        return futures
 
     def each(self, function: Callable[..., Any], items: Iterable[Future]) -> list[Any]:
         return list(self.client.gather([self.submit(function, item) for item in items]))
@@ -53,9 +58,9 @@ class Tasks(ExitStack):
         """Unlike scattered data, a plugin is never dropped, and reaches workers that restart."""
         self.client.register_plugin(plugin, name=self.name)
         self.callback(self.client.unregister_worker_plugin, self.name)
-        self.callback(self.cancel)  # first, as tasks need the plugin
+        self.callback(self._release)  # first, as tasks need the plugin
 
-    def cancel(self) -> None:
+    def _release(self) -> None:
         # `Client.cancel` drops the client's connection if it meets a task that has no future left.
         for future in list(self._futures):
             future.release()
