@@ -23,7 +23,7 @@ _torch = partial(Job, target=1, rival="loop", fitted_rows=500)
 # fmt: off
 BARE = [
     Job("boosted", "XGBoost, {trees} trees of depth 6", lambda trees: models.xgboost(trees, 6),
-        (10_000, 100), target=200, trees=300),
+        (10_000, 100), target=400, trees=300),
     Job("auc", "XGBoost, {trees} trees of depth 6",
         lambda trees: models.xgboost(trees, 6, classify=True),
         (10_000, 100), target=100, trees=300, metric="auc", make_data=data.two_classes),

@@ -48,7 +48,7 @@ class Row(NamedTuple):
 def forest_mse(work: Workload) -> Row:
     ours = _time(work.regressor, (work.X, work.y), (work.host_X, to_host(work.y)), metric="mse")
     rival, baseline, scores = _run_cupy_loop(work, "mse")
-    target = goal("100x, under 0.2 s", ours.seconds < min(0.2, rival.seconds / 100))
+    target = goal("200x, under 0.1 s", ours.seconds < min(0.1, rival.seconds / 200))
     return Row(_describe(work, "mse"), ours, rival, target, _error(ours, scores, baseline))
 
 
@@ -70,6 +70,20 @@ def forest_exact(work: Workload) -> Row:
     )
     target = goal("under 0.3 s", ours.seconds < 0.3)
     return Row(_describe(work, "mse, exact"), ours, rival, target, error)
+
+
+def forest_pairs(work: Workload) -> Row:
+    pairs = {first: [first, first + 1] for first in range(0, FEATURES, 2)}
+    on_host = work.host_X, to_host(work.y)
+    ours = _time(work.regressor, (work.X, work.y), on_host, metric="mse", features=pairs)
+    rival, _, _ = _run_cupy_loop(work, "mse")
+    halved = Rival("half the CuPy loop's time for single columns", rival.seconds / 2)
+    score, shuffled = _scorer(work.regressor, loops.cupy_mse(work.y)), work.X.copy()
+    shuffled[:, :2] = work.X[_first_donors(work)[0], :2]
+    found = np.array([run.scores[0, 0] for run in (ours.result, ours.host_result)])
+    error = relative_error(found, np.full(2, float(score(shuffled))), 0)
+    target = goal("under 0.3 s", ours.seconds < 0.3)
+    return Row(_describe(work, f"mse, {len(pairs)} groups of two"), ours, halved, target, error)
 
 
 def forest_auc(work: Workload) -> Row:
@@ -150,10 +164,11 @@ def stacked_xgboost(work: Workload) -> Row:
 
 JOBS: dict[str, Callable[[Workload], Row]] = {
     "mse": forest_mse,
+    "pairs": forest_pairs,
+    "torch-mlp": partial(torch_job, jobs.JOBS["torch-mlp"], 8),
     "exact": forest_exact,
     "auc": forest_auc,
     "network": network,
-    "torch-mlp": partial(torch_job, jobs.JOBS["torch-mlp"], 8),
     "stacked": stacked_xgboost,
     **{
         name: partial(against_cpu, jobs.JOBS[name])
