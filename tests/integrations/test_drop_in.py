@@ -158,7 +158,8 @@ def compare_with(ours, theirs, y, tolerance=1e-9, **options):
 def test_polars_keeps_its_names(scoring):
     polars = pytest.importorskip("polars")
     columns = {"a": X[:, 0], "b": X[:, 1], "kind": THREE.tolist()}
-    encode = make_column_transformer((OneHotEncoder(), ["kind"]), remainder="passthrough")
+    one_hot = OneHotEncoder(sparse_output=False)
+    encode = make_column_transformer((one_hot, ["kind"]), remainder="passthrough")
     ours, theirs = (
         (clone(make_pipeline(encode, Ridge())).fit(frame, VALUES), frame)
         for frame in (polars.DataFrame(columns), pd.DataFrame(columns))

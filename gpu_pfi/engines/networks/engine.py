@@ -160,7 +160,8 @@ class NetworkEngine(MarginEngine):
         margins, sizes = sample @ self._weights, abs(sample) @ abs(self._weights)
         for _, weights, bias in self._later.layers:
             sizes = sizes @ abs(weights) + abs(bias)
-        margins = self._later.converted(np.float64)(margins + to_host(self._first[1]))
+        later = self._later.converted(partial(np.asarray, dtype=np.float64))
+        margins = later(margins + to_host(self._first[1]))
         epsilon = float(np.finfo(self.head.dtype).eps)
         rounding = max(epsilon, 2.0 ** (DROPPED_BITS - 52) * self._keeps_ties) * sizes.max()
         return bool(rounding > 0.1 * epsilon**0.55 * np.ptp(margins, axis=0).min())

@@ -169,6 +169,7 @@ def test_tied_votes_are_the_models(n_classes):
     assert np.isclose(*np.sort(model.predict_proba(X))[:, -2:].T).any()
     assert_equals_loop(model, X, y, ["accuracy"], "forest")
     model = OneVsRestClassifier(forest(2, 2)).fit(train, targets)
+    skip_old_one_vs_rest(model)
     assert_equals_loop(model, X, y, ["accuracy"], "forest")
 
 
@@ -208,6 +209,11 @@ def test_missing_values_in_a_bag():
     assert_equals_loop(REGRESSORS["bag of trees"][0].fit(train, targets), X, y, ["mse"], "forest")
 
 
+def skip_old_one_vs_rest(model):
+    if any(isinstance(each, OneVsRestClassifier) for each in (model, *model.get_params().values())):
+        pytest.importorskip("sklearn", "1.7", reason="It gives NaN where every class scores 0.")
+
+
 def nested(rng, task, depth):
     if not depth:
         return [forest(task, 2), booster(task), linear(task)][rng.integers(3)]
@@ -243,6 +249,7 @@ def test_random_nestings(seed, device):
     rng, task = np.random.default_rng(seed), [0, 2, 3][seed % 3]
     train, targets, X, y = rows(task, 120, seed)
     model = nested(rng, task, 2 if task else 3).fit(train, targets)
+    skip_old_one_vs_rest(model)
     options = {"sample_weight": rng.random(len(y)), "n_jobs": 1 + seed % 2}
     if rng.integers(2):
         options["features"] = {"pair": [0, 2], "overlap": [2, 3], "one": [1]}
