@@ -68,3 +68,10 @@ def to_device_of(array: Array, other: Array) -> Array:
         return to_host(array)
     with on_device_of(other):
         return to_current_gpu(array)
+
+
+def drop_last_bits(values: Array, count: int) -> None:
+    """Round float64 values in place, so that those which differ only in their last bits tie."""
+    bits = values.view(np.int64)
+    bits += 1 << (count - 1)
+    bits &= -1 << count

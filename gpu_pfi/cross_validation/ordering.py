@@ -5,6 +5,7 @@ import numpy as np
 from gpu_pfi.backend.arrays import Array, HostArray, to_host
 from gpu_pfi.backend.devices import device_of
 from gpu_pfi.data.dataset import Dataset
+from gpu_pfi.engines.base import spread
 
 MOST_ROWS, MOST_COLUMNS = 2000, 2000
 
@@ -24,7 +25,7 @@ def check_unordered(tests: list[HostArray], data: Dataset, with_y: bool) -> None
     folds = np.empty(data.n_rows, np.int64)
     for fold, test in enumerate(tests):
         folds[test] = fold
-    rows = np.unique(np.linspace(0, data.n_rows - 1, MOST_ROWS).astype(np.int64))
+    rows = spread(data.n_rows, MOST_ROWS)
     names, count = data.options.feature_names or data.table.names, len(tests)
     columns = np.unique(np.concatenate(data.groups))
     with device_of(data.table.gpu_index).active():

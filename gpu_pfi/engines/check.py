@@ -20,7 +20,7 @@ from gpu_pfi.engines.steps.workers import run_same_features_everywhere
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import Model, Output
 from gpu_pfi.models.forms import Head
-from gpu_pfi.shuffles.donors import GivenDonors, Variants
+from gpu_pfi.shuffles.donors import GivenDonors
 
 FEWEST_ROWS = 64
 ROWS_FOR_ALL_BINS = 344
@@ -60,8 +60,7 @@ def check_engine(engine: MarginEngine, model: Model, table: Table) -> None:
     n_rows = len(mixture.rows)
     givers = np.roll(np.arange(n_rows), 1)
     # All features run, which prepares the very program that the run will use.
-    variants = GivenDonors(givers[None], engine.device).variants(engine.used)
-    margins = _margins(engine, variants, engine.encode_mixture(mixture), givers)
+    margins = shuffled_margins(engine, engine.encode_mixture(mixture), givers)
     shuffled, expected = _shuffled_rows(engine, mixture, givers, margins)
     del margins
     engine.workspace = Workspace(engine.device)  # The run's plan does not count these buffers.
@@ -83,8 +82,9 @@ def check_engine(engine: MarginEngine, model: Model, table: Table) -> None:
         run_same_features_everywhere(engine)
 
 
-def _margins(engine: MarginEngine, variants: Variants, rows: Array, givers: HostArray) -> HostArray:
-    """The engine's margins for these encoded rows, where each variant has the same donors."""
+def shuffled_margins(engine: MarginEngine, rows: Array, givers: HostArray) -> HostArray:
+    """The margins of these encoded rows: as they are, then with each used feature from `givers`."""
+    variants = GivenDonors(givers[None], engine.device).variants(engine.used)
     fill, device = engine.filler(variants, np.zeros(len(variants), np.int32), False), engine.device
 
     def margins_of(part: slice) -> HostArray:

@@ -4,7 +4,7 @@ from typing import final
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, drop_last_bits, to_host
 from gpu_pfi.data.targets import Targets, Unscorable
 from gpu_pfi.metrics.base import Definition, Distances, RowLosses, Unsuited, WholeScorer
 from gpu_pfi.models import Output
@@ -110,9 +110,8 @@ class Concordance(WholeScorer, RowLosses):
         device, values = self.device, self.one_score(predictions)
         risks = values if self.definition.setting == "risk" else -values
         if risks.dtype == np.float64:
-            bits = risks.view(np.int64) + (1 << (DROPPED_BITS - 1))
-            bits &= -1 << DROPPED_BITS
-            risks = bits.view(np.float64)
+            risks = risks.copy()
+            drop_last_bits(risks, DROPPED_BITS)
         orders = device.put(device.xp.argsort(risks, axis=1))
         return device.put(device.xp.take_along_axis(risks, orders, axis=1)), orders
 

@@ -11,6 +11,7 @@ from gpu_pfi.backend.devices import Workspace
 from gpu_pfi.backend.threads import blocks, one_openmp_thread
 from gpu_pfi.data import Table
 from gpu_pfi.engines.base import spread
+from gpu_pfi.engines.check import shuffled_margins
 from gpu_pfi.engines.covering import Mixture
 from gpu_pfi.engines.distances.twins import hashes
 from gpu_pfi.engines.margins import MarginEngine, outputs_of
@@ -20,7 +21,6 @@ from gpu_pfi.models.forms import Neighbours
 from gpu_pfi.models.parsed import ParsedModel
 from gpu_pfi.models.readers.sklearn_kernels import READERS
 from gpu_pfi.models.recognition import exact_name, final_estimators
-from gpu_pfi.shuffles.donors import GivenDonors
 
 FEWEST_ROWS, MOST_ROWS = 192, 1024
 """Such ties move a metric by their share of all pairs of rows, so any that matter show in these."""
@@ -46,12 +46,8 @@ def check_ranks(engine: MarginEngine, parsed: ParsedModel, table: Table) -> None
     room = max(job.budget.fitting(each + 64 * engine.n_outputs * len(groups)), 4)
     rows = spread(table.n_rows, min(max(table.n_rows // 16, FEWEST_ROWS), MOST_ROWS, room))
     givers = np.random.default_rng(0).permutation(len(rows))
-    variants = GivenDonors(givers[None], engine.device).variants(engine.used)
-    margins = engine.empty_margins(len(variants), len(rows))
-    fill = engine.filler(variants, np.zeros(len(variants), np.int32), False)
     values = engine.encode_mixture(Mixture(rows, groups[0], np.empty((len(rows), 0), np.int64)))
-    fill(values, 0, engine.device.put(givers[None], np.int64), margins)
-    made = outputs_of(to_host(margins), engine.head, outputs)
+    made = outputs_of(shuffled_margins(engine, values, givers), engine.head, outputs)
     engine.workspace = Workspace(engine.device)  # The run's plan does not count these buffers.
 
     for output, scores in made.items():

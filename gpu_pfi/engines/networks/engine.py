@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pfi.backend.arrays import Array, HostArray, to_host
+from gpu_pfi.backend.arrays import Array, HostArray, drop_last_bits, to_host
 from gpu_pfi.backend.threads import ONE_BLAS_THREAD, blocks
 from gpu_pfi.engines.base import Job, Tile, spread
 from gpu_pfi.engines.covering import Examples
@@ -221,8 +221,6 @@ class NetworkEngine(MarginEngine):
                 for shift in shifts:
                     shift(rows, margins, self.workspace)
             if self._keeps_ties and margins.dtype == np.float64:
-                bits = margins.view(np.int64)
-                bits += 1 << (DROPPED_BITS - 1)
-                bits &= -1 << DROPPED_BITS
+                drop_last_bits(margins, DROPPED_BITS)
 
         return fill

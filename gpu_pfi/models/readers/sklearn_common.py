@@ -1,7 +1,7 @@
 """What the readers of scikit-learn's models share: how trees read X, and the losses' links."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ from gpu_pfi.backend.arrays import Array, HostArray, namespace, to_device_of
 from gpu_pfi.data.conversion import Column, column_names, text_column
 from gpu_pfi.errors import EngineFailure, Unsupported
 from gpu_pfi.models import links
-from gpu_pfi.models.readers.base import codes_by_label
+from gpu_pfi.models.forms import Form, Linear
+from gpu_pfi.models.perceptrons import Perceptron
+from gpu_pfi.models.readers.base import codes_by_label, require_fitted
 from gpu_pfi.models.readers.encoding import Encoding, as_floats
 from gpu_pfi.models.recognition import exact_name
 
@@ -111,6 +113,17 @@ _LINKS: dict[str, Callable[[Array], Array]] = {
     "sklearn.HalfLogitLink": links.scaled(links.sigmoid, 2.0),
     "sklearn.MultinomialLogit": links.softmax,
 }
+
+
+def read_binarized_classifier(read: Callable[[Any], Linear | Perceptron], model: Any) -> Form:
+    """For a classifier that fits a column to each class, or to each of several labels."""
+    require_fitted(model, "_label_binarizer")
+    if model._label_binarizer.y_type_.startswith("multilabel"):
+        form = read(model)
+        return replace(form, head=replace(form.head, multilabel=True))
+    if len(model.classes_) < 2:
+        raise Unsupported("the classifier knows one class only")
+    return read(model)
 
 
 def link_of(loss: Any) -> Callable[[Array], Array]:

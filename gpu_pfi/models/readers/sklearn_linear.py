@@ -1,7 +1,7 @@
 """scikit-learn's linear, logistic and generalised linear models."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from gpu_pfi.models import links
 from gpu_pfi.models.forms import Head, Linear
 from gpu_pfi.models.readers.base import Reader, require_fitted
 from gpu_pfi.models.readers.encoding import Encoding
-from gpu_pfi.models.readers.sklearn_common import link_of
+from gpu_pfi.models.readers.sklearn_common import link_of, read_binarized_classifier
 
 _REGRESSORS = (
     "ARDRegression",
@@ -86,16 +86,6 @@ def _read_stochastic_classifier(model: Any) -> Linear:
     return _read(model, links.sigmoid if len(model.classes_) == 2 else links.normalised_sigmoid)
 
 
-def _read_ridge_classifier(model: Any) -> Linear:
-    require_fitted(model, "_label_binarizer")
-    if model._label_binarizer.y_type_.startswith("multilabel"):
-        form = _read(model)
-        return replace(form, head=replace(form.head, multilabel=True))
-    if len(model.classes_) < 2:
-        raise Unsupported("the classifier knows one class only")
-    return _read(model)
-
-
 READERS: dict[str, Reader] = {
     **{f"sklearn.{name}": _read for name in _REGRESSORS},
     "sklearn.GammaRegressor": _read_generalised,
@@ -105,8 +95,8 @@ READERS: dict[str, Reader] = {
     "sklearn.LogisticRegressionCV": _read_logistic,
     "sklearn.LinearDiscriminantAnalysis": _read_logistic,
     "sklearn.SGDClassifier": _read_stochastic_classifier,
-    "sklearn.RidgeClassifier": _read_ridge_classifier,
-    "sklearn.RidgeClassifierCV": _read_ridge_classifier,
+    "sklearn.RidgeClassifier": partial(read_binarized_classifier, _read),
+    "sklearn.RidgeClassifierCV": partial(read_binarized_classifier, _read),
     "sklearn.LinearSVC": _read,
     "sklearn.Perceptron": _read,
 }

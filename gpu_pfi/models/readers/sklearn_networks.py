@@ -1,6 +1,6 @@
 """scikit-learn's multi-layer perceptrons."""
 
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from gpu_pfi.models.forms import Head
 from gpu_pfi.models.perceptrons import Chain, Layer, Perceptron, relu, tanh
 from gpu_pfi.models.readers.base import Reader, require_fitted
 from gpu_pfi.models.readers.encoding import Encoding
+from gpu_pfi.models.readers.sklearn_common import read_binarized_classifier
 
 _ACTIVATIONS = {
     "exp": links.exponential,
@@ -41,17 +42,7 @@ def _read(model: Any) -> Perceptron:
     )
 
 
-def _read_classifier(model: Any) -> Perceptron:
-    require_fitted(model, "_label_binarizer")
-    if model._label_binarizer.y_type_.startswith("multilabel"):
-        form = _read(model)
-        return replace(form, head=replace(form.head, multilabel=True))
-    if len(model.classes_) < 2:
-        raise Unsupported("the classifier knows one class only")
-    return _read(model)
-
-
 READERS: dict[str, Reader] = {
-    "sklearn.MLPClassifier": _read_classifier,
+    "sklearn.MLPClassifier": partial(read_binarized_classifier, _read),
     "sklearn.MLPRegressor": _read,
 }
