@@ -31,6 +31,16 @@ def regression(engine, n_rows=200, n_columns=5, seed=0):
     return model, X[200:], y[200:]
 
 
+def put_on_thresholds(X, forest):
+    """Move two rows in three onto a threshold of scikit-learn's forest, or the next float32."""
+    rng, trees = np.random.default_rng(0), [each.tree_ for each in forest.estimators_]
+    for column in range(X.shape[1]):
+        own = np.concatenate([tree.threshold[tree.feature == column] for tree in trees])
+        if len(own := own[np.isfinite(own)]):
+            X[1::3, column] = rng.choice(own, len(X[1::3]))
+            X[2::3, column] = np.nextafter(rng.choice(own, len(X[2::3])).astype("f4"), np.inf)
+
+
 def run(model, X, y, device, **options):
     defaults = {"metric": "mse", "n_repeats": 3, "seed": 0, "device": device}
     return gpu_pfi.permutation_importance(model, X, y, **defaults | options)

@@ -8,13 +8,15 @@ from sklearn.ensemble import RandomForestRegressor
 from gpu_pfi.engines.registry import build
 from gpu_pfi.execution import local
 from tests.support import reference
-from tests.support.engines import ROUNDING, regression, run, squared_errors
+from tests.support.engines import ROUNDING, put_on_thresholds, regression, run, squared_errors
 
 
-def check_on_bins(device, n_rows):
+def check_on_bins(device, n_rows, on_thresholds=False):
     _, X, y = regression("forest", 200 + n_rows, 3)
     X[::3, 0] = np.nan
     model = RandomForestRegressor(2, max_depth=3, random_state=0).fit(X[:200], y[:200])
+    if on_thresholds:
+        put_on_thresholds(X[200:], model)
     engines = []
 
     def on_bins(parsed, job):
@@ -31,3 +33,7 @@ def check_on_bins(device, n_rows):
 
 def test_bins_mean_the_same_to_every_engine_of_a_model(device):
     check_on_bins(device, 100)
+
+
+def test_values_on_thresholds_keep_their_side(device):
+    check_on_bins(device, 100, on_thresholds=True)

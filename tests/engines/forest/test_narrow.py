@@ -16,7 +16,7 @@ from gpu_pfi.engines.forest import narrow
 from gpu_pfi.execution import accumulate, tiling
 from tests.execution.test_memory import assert_keeps_to
 from tests.support import reference
-from tests.support.engines import FOREST_KERNELS, forcing, random_model, run
+from tests.support.engines import FOREST_KERNELS, forcing, put_on_thresholds, random_model, run
 from tests.support.paths import calls_of, streaming
 
 GROUPS = [[0], [1, 4], [2], [3, 0], [3]]
@@ -131,3 +131,15 @@ def test_sweeps_keep_to_the_limit_and_equal_the_plain_loop(n_jobs, groups):
     found = gpu_pfi.permutation_importance(model, X, y, memory_limit=4_000_000, **options)
     answers = reference.responses(model, X, "predict_proba", groups, 9)
     reference.assert_matches_but_for_near_ties(found, answers, y, 1e-12)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_values_on_thresholds_equal_the_loop(streams, device):
+    X, y, _ = classes(0, 450)
+    model = RandomForestClassifier(1, max_depth=6, random_state=0).fit(X[:300], y[:300])
+    X, y = X[300:], y[300:]
+    put_on_thresholds(X, model)
+    with in_sweeps(3, streams):
+        found = run(model, X, y, device, metric="auc")
+    expected = reference.loop(lambda X: reference.model_score(model, X, y, "auc"), X)
+    reference.assert_matches(found, expected, 1e-12)
